@@ -33,6 +33,23 @@ def make_step(
     return maker(function, inputs, varied, upstream, interface)
 
 
+def peak_bytes_above(run: Callable[[], object]) -> int:
+    """The most that `run` adds to the GPU memory in use, on torch or TensorFlow."""
+    if BACKEND == "torch":
+        import torch
+
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    import tensorflow as tf
+
+    tf.config.experimental.reset_memory_stats("GPU:0")
+    before = tf.config.experimental.get_memory_info("GPU:0")["current"]
+    run()
+    return tf.config.experimental.get_memory_info("GPU:0")["peak"] - before
+
+
 def _on_torch(function: Any, inputs: Any, varied: Any, upstream: Any, interface: str) -> Step:
     import torch
 
@@ -45,13 +62,7 @@ def _on_torch(function: Any, inputs: Any, varied: Any, upstream: Any, interface:
         value = function(**inputs)
         return [value, *torch.autograd.grad(value, leaves, upstream)]
 
-    def peak_bytes() -> int:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        return torch.cuda.max_memory_allocated() - before
-
-    return Step(run, lambda _: torch.cuda.synchronize(), peak_bytes)
+    return Step(run, lambda _: torch.cuda.synchronize(), lambda: peak_bytes_above(run))
 
 
 def _on_tensorflow(function: Any, inputs: Any, varied: Any, upstream: Any, interface: str) -> Step:
@@ -68,15 +79,10 @@ def _on_tensorflow(function: Any, inputs: Any, varied: Any, upstream: Any, inter
     # TensorFlow keeps int32 on the host, and would copy it for each call.
     inputs = {n: tf.cast(x, tf.int64) if x.dtype == tf.int32 else x for n, x in inputs.items()}
 
-    def peak_bytes() -> int:
-        tf.config.experimental.reset_memory_stats("GPU:0")
-        before = tf.config.experimental.get_memory_info("GPU:0")["current"]
-        traced(inputs, upstream)
-        return tf.config.experimental.get_memory_info("GPU:0")["peak"] - before
+    def run() -> list[Any]:
+        return traced(inputs, upstream)
 
-    return Step(
-        lambda: traced(inputs, upstream), lambda _: tf.test.experimental.sync_devices(), peak_bytes
-    )
+    return Step(run, lambda _: tf.test.experimental.sync_devices(), lambda: peak_bytes_above(run))
 
 
 def _on_jax(function: Any, inputs: Any, varied: Any, upstream: Any, interface: str) -> Step:
