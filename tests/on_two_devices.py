@@ -16,10 +16,14 @@ import numpy as np
 import kerasops
 from kerasops.backends import backend
 from tests import harness, models
+from tests.test_fused_head import PADDED, TOKENS, language_model, stock_loss
+from tests.test_linear_cross_entropy import oracle, problem
 
 SAMPLES = 8
 # The first shard ignores three rows and the second none.
 UNEVEN = np.array([-1, -1, 0, -1, 1, 2, 3, 0])
+# Rows of the language model's batch, such that both shards ignore as many tokens.
+EVEN = np.r_[0:4, 0:4]
 
 
 def fitted(model, x, y):
@@ -52,6 +56,22 @@ def uneven(loss, rows):
     return fitted(model, models.clips(SAMPLES)[rows, 0, 0, 0], UNEVEN[rows])
 
 
+def language(rows, fused=True):
+    model = trainer = language_model(tied=True)
+    if fused:
+        trainer = kerasops.models.FusedHead.from_model(model, chunk_size=8)
+    loss = (kerasops.losses.SoftmaxCrossEntropy if fused else stock_loss)(ignore_class=-100)
+    trainer.compile(keras.optimizers.SGD(0.5), loss, metrics=["perplexity"] if fused else None)
+    with harness.expect_launches(fused and harness.ON_KERNELS):
+        losses = fitted(trainer, TOKENS[rows], PADDED[rows])[0]
+    scores = [trainer.get_metrics_result()["perplexity"]] if fused else []
+    return [losses, *model.get_weights()], scores
+
+
+def on_one_device():
+    return every_loss(), language(EVEN)
+
+
 def agree(found, expected):
     for pair in zip(found, expected, strict=True):
         # A GPU multiplies in tf32.
@@ -59,7 +79,10 @@ def agree(found, expected):
 
 
 def compare(alone, rows=slice(None)):
-    agree(every_loss(rows), alone)
+    agree(every_loss(rows), alone[0])
+    for pair in zip(language(EVEN[rows]), alone[1], strict=True):
+        agree(*pair)
+    agree(language(rows)[0], language(rows, fused=False)[0])
     stock = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1)
     agree(uneven(kerasops.losses.SoftmaxCrossEntropy(ignore_class=-1), rows), uneven(stock, rows))
 
@@ -68,7 +91,7 @@ def mirrored():
     tf, kind = harness.tf, "GPU" if harness.ON_KERNELS else "CPU"
     half = tf.config.LogicalDeviceConfiguration(1024 if harness.ON_KERNELS else None)
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices(kind)[0], [half] * 2)
-    alone = every_loss()
+    alone = on_one_device()
     devices = [f"{kind}:0", f"{kind}:1"]
     with tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice()).scope():
         compare(alone)
@@ -84,7 +107,7 @@ def worker(rank, ports):
     strategy = tf.distribute.MultiWorkerMirroredStrategy(
         communication_options=tf.distribute.experimental.CommunicationOptions(implementation=ring)
     )
-    alone = every_loss()
+    alone = on_one_device()
     with strategy.scope():
         compare(alone)
 
@@ -103,10 +126,24 @@ def multi_worker():
 
 def replica(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed, alone = harness.torch.distributed, every_loss()
+    distributed, alone = harness.torch.distributed, on_one_device()
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     compare(alone, slice(rank * SAMPLES // 2, (rank + 1) * SAMPLES // 2))
+    if not harness.ON_KERNELS:  # Gloo cannot gather a GPU's tensors.
+        model_parallel(alone)
     distributed.destroy_process_group()
+
+
+def model_parallel(alone):
+    mesh = keras.distribution.DeviceMesh(
+        (1, 2), ["batch", "model"], keras.distribution.list_devices()
+    )
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts[".*kernel"] = (None, "model")
+    engine = keras.distribution.ModelParallel(layout_map=layouts, auto_shard_dataset=False)
+    with engine.scope():
+        agree(every_loss(), alone[0])
+        agree(language(EVEN)[0], alone[1][0])
 
 
 def ddp():
@@ -160,7 +197,8 @@ def sharded():
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ["batch"])
     assert_nothing_is_gathered(mesh)
     split_scores(mesh)
-    alone = every_loss()
+    split_head(mesh)
+    alone = on_one_device()
     keras.distribution.set_distribution(keras.distribution.DataParallel(devices=jax.devices()))
     compare(alone)
 
@@ -177,7 +215,9 @@ def shard(rank, address):
     def step(x, labels):
         def losses(x):
             maps, _ = network.stateless_call(weights, [], x)
-            return kerasops.ops.softmax_cross_entropy(labels, maps.sum((1, 2)))
+            scores, kernel = maps.sum((1, 2)), np.eye(models.CLASSES, dtype="float32") + 0.5
+            fused = kerasops.ops.linear_cross_entropy(labels, scores, kernel, reduction=None)
+            return fused + kerasops.ops.softmax_cross_entropy(labels, scores)
 
         return losses(x), jax.grad(lambda x: losses(x).sum())(x)
 
@@ -209,6 +249,42 @@ def split_scores(automatic):
         (explicit, [None, "batch"]),
     ]:
         agree(step(jax.device_put(scores, jax.NamedSharding(mesh, jax.P(*axes)))), step(scores))
+
+
+def split_head(automatic):
+    """The fused head, with the batch or the classes split."""
+    jax, arrays = harness.jax, problem((4, 9), classes=14, ignored=0.4)
+    options = {"ignore_class": -100, "reduction": "sum"}
+    value, gradients = oracle(1, **arrays, **options)
+
+    def loss(kernel, hidden, bias, labels):
+        return kerasops.ops.linear_cross_entropy(
+            labels, hidden, kernel, bias, chunk_size=8, **options
+        )
+
+    def program(function, mesh, specs):
+        placed = [
+            jax.device_put(arrays[name], jax.NamedSharding(mesh, spec))
+            for name, spec in zip(["kernel", "hidden", "bias", "labels"], specs, strict=True)
+        ]
+        step = jax.jit(jax.value_and_grad(function, (0, 1))).lower(*placed).compile()
+        agree(jax.tree.leaves(step(*placed)), [value, gradients["kernel"], gradients["hidden"]])
+        return step.as_text()
+
+    whole, split = jax.P(), jax.P("batch")
+    program(loss, automatic, (jax.P(None, "batch"), whole, split, whole))
+    by_batch = (whole, split, whole, split)
+    by_hand = jax.shard_map(
+        lambda *x: jax.lax.psum(loss(*x), "batch"),
+        mesh=automatic,
+        in_specs=by_batch,
+        out_specs=whole,
+    )
+    for function in (loss, by_hand):
+        assert "all-gather" not in program(function, automatic, by_batch)
+    explicit = jax.make_mesh((2,), ["batch"], (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(explicit):
+        program(loss, explicit, by_batch)
 
 
 def sharded_kernels():

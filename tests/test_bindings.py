@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from kerasops.backends import backend, internals
-from kerasops.backends.base import REUSE
 from kerasops.native import gpus, loader
 from tests import harness
 
@@ -41,9 +40,11 @@ class SumOfTriples:
     def fallback(self, inputs):
         return keras.ops.sum(3 * inputs["x"], 1)
 
-    def forward(self, inputs, training):
-        results = launch(["sums", "y"] if training else ["sums"], **inputs)
-        return results["sums"], {**inputs, REUSE: results["y"]} if training else dict(inputs)
+    def forward(self, inputs, needed):
+        if not needed:
+            return launch(["sums"], **inputs)["sums"], dict(inputs)
+        results = backend.launch_ahead("host_affine", inputs, ["sums", "y"], OPTIONS)
+        return results.pop("sums"), {**inputs, **results}
 
     def backward(self, saved, upstream, needed):
         spread = keras.ops.tile(upstream[:, None], (1, saved["x"].shape[1], 1))
@@ -158,6 +159,22 @@ class TestTorch:
         y = sum_of_triples(x).sum()
         passes = [torch.autograd.grad(k * y, x, retain_graph=True)[0] for k in (1, 3, 1)]
         assert [gradient.unique().item() for gradient in passes] == [3, 9, 3]
+
+    def test_compiled_backward_pass_takes_the_buffer_over_once(self, monkeypatch):
+        import torch
+
+        class Watched(SumOfTriples):
+            def backward(self, saved, upstream, needed):
+                results = launch(["y", "reused"], **{**saved, "x": saved["x"] * upstream[:, None]})
+                return {"x": results["y"] * results["reused"]}
+
+        monkeypatch.setattr("kerasops.backends.torch_tickets.LEAST_ELEMENTS", X.size)
+        step = torch.compile(backend.apply, fullgraph=True, backend="aot_eager")
+        x = harness.tensor(X).requires_grad_()
+        with torch._functorch.config.patch(donated_buffer=False):
+            y = step(Watched(), {"x": x}).sum()
+            passes = [torch.autograd.grad(y, x, retain_graph=True)[0] for _ in range(2)]
+        np.testing.assert_array_equal(torch.stack(passes), [3 * X, 0 * X])
 
     def test_compiled_result_takes_a_mask(self):
         import torch

@@ -352,11 +352,6 @@ def test_what_cannot_be_fused_raises(make, message):
         make()
 
 
-def test_on_two_devices():
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "KERASOPS_KERNELS": None}
-    harness.python("-m", "tests.fused_head_on_devices", **hidden)
-
-
 @pytest.mark.backend("torch")  # It starts two more processes, which is slow on the others.
 def test_language_model_example():
     sizes = ["--steps=12", "--batch-size=4", "--length=16", "--vocabulary=500"]

@@ -311,6 +311,19 @@ def test_later_backward_passes_and_second_derivatives():
         assert error(harness.to_numpy(gradient), factor * expected) < TOLERANCE["float32"]
 
 
+@pytest.mark.backend("tensorflow")
+def test_a_second_derivative_through_a_function_raises():
+    tf, inputs = harness.tf, {name: harness.tensor(x) for name, x in problem().items()}
+
+    @tf.function(autograph=False)
+    def slope(kernel):
+        return tf.gradients(linear_cross_entropy(**{**inputs, "kernel": kernel}), kernel)[0]
+
+    with pytest.raises(LookupError, match="second derivative"), tf.GradientTape() as tape:
+        tape.watch(inputs["kernel"])
+        slope(inputs["kernel"])
+
+
 @pytest.mark.backend("torch")
 def test_compiled_with_dynamic_shapes():
     call = functools.partial(linear_cross_entropy, ignore_class=-100, z_loss=0.1, chunk_size=8)

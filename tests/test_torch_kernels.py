@@ -67,6 +67,23 @@ def test_replayed_calls_follow_their_inputs(torch):
             torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_compiled_loss_hands_its_gradient_over(torch, mode):
+    compiled, (x, y) = torch.compile(LOSS, mode=mode, fullgraph=True), batch(torch)
+    for upstream in (1, 3, 1, 2):
+        x.data.normal_()
+        expected, before = step(torch, x, y)[1], torch.cuda.memory_allocated()
+        with harness.expect_launches():
+            total = compiled(y, x)
+        assert torch.cuda.memory_allocated() - before >= x.nbytes
+        (found,) = torch.autograd.grad(upstream * total, x)
+        torch.testing.assert_close(found, upstream * expected)
+        del found, total
+    before = torch.cuda.memory_allocated()
+    compiled(y, x)
+    assert torch.cuda.memory_allocated() - before < x.nbytes, "an unused buffer must be freed"
+
+
 def test_no_host_sync(torch):
     x, y = batch(torch)
     step(torch, x, y)

@@ -17,7 +17,7 @@ Tensors = dict[str, Tensor]
 Options = Mapping[str, Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# A saved tensor of this name goes to the first backward pass only, which may overwrite it.
+# A saved tensor whose name starts so goes to the first backward pass only, which may overwrite it.
 REUSE = "reuse"
 NO_GPU = "the computation is not on a CUDA GPU"
 # Not an obstacle that `require` objects to: exported files and input pipelines need standard ops.
@@ -28,22 +28,26 @@ NO_SECOND_DERIVATIVE = (
 )
 
 
-class Op(Protocol):
-    """One call of an op. It keeps options only: tensors reach it as arguments."""
+class Passes(Protocol):
+    """One call of an op with a gradient of its own. It keeps options only, never tensors."""
+
+    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
+        """The result, and what `backward` needs.
+
+        `needed` is a hint: the inputs whose gradients will be asked for. Others may be, too.
+        """
+
+    def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:
+        """The gradients of the `needed` inputs."""
+
+
+class Op(Passes, Protocol):
+    """An op whose passes call kernels."""
 
     source: str  # Its file in custom_ops/kernels, without the suffix; empty if it has none.
 
     def fallback(self, inputs: Tensors) -> Tensor:
         """The result in `keras.ops`, which the framework differentiates."""
-
-    def forward(self, inputs: Tensors, training: bool) -> tuple[Tensor, Tensors]:
-        """The result from the kernels, and what `backward` needs.
-
-        `training` is a hint that a backward pass will follow. One may follow without it.
-        """
-
-    def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:
-        """The gradients of the `needed` inputs, from the kernels."""
 
 
 class Backend:
@@ -137,6 +141,14 @@ class Backend:
         """Runs a loaded kernel, with no gradient. All go by their names in its signature."""
         raise NotImplementedError
 
+    def launch_ahead(
+        self, kernel: str, inputs: Tensors, outputs: Sequence[str], options: Options
+    ) -> Tensors:
+        """`launch`, but the last output comes as `REUSE`: fit only to be a later launch's input."""
+        results = self.launch(kernel, inputs, outputs, options)
+        results[REUSE] = results.pop(outputs[-1])
+        return results
+
     def enclose(self, function: Callable[[Tensors], Tensor], inputs: Tensors) -> Tensor:
         """`function(inputs)`, on either path, shielded from how the caller shards the inputs."""
         return function(inputs)
@@ -149,12 +161,19 @@ class Backend:
         """The same op with less work on the host, for inputs that share a `replay_key`."""
         return op
 
+    def attach(self, op: Passes, inputs: Tensors, extras: Sequence[str] = ()) -> Sequence[Tensor]:
+        """The result of `op.forward`, with `op.backward` as its gradient.
+
+        After it come the saved tensors named in `extras`, which have no gradient.
+        """
+        return forward_pass(op, inputs, (), extras)[0]
+
     def apply(self, op: Op, inputs: Tensors, on_host: bool = False) -> Tensor:
-        """Runs `op.forward`, with `op.backward` as its gradient.
+        """The result of the op's passes; of its fallback where a trace turns out to need that.
 
         `on_host` says that the op's kernels are those for tests, which run on the CPU.
         """
-        raise NotImplementedError
+        return self.attach(op, inputs)[0]
 
     def gradients(
         self,
@@ -165,6 +184,19 @@ class Backend:
     ) -> Tensors:
         """Differentiates a function in `keras.ops`, for use inside a backward pass."""
         raise NotImplementedError
+
+
+def forward_pass(
+    op: Passes, inputs: Tensors, needed: Collection[str], extras: Sequence[str]
+) -> tuple[tuple[Tensor, ...], Tensors]:
+    """The results of `Backend.attach`, and what is left for the backward pass."""
+    output, saved = op.forward(inputs, needed)
+    return (output, *[saved.pop(name) for name in extras]), saved
+
+
+def take_reusable(saved: Tensors) -> Tensors:
+    """Removes what only one backward pass may have, and returns it."""
+    return {name: saved.pop(name) for name in list(saved) if name.startswith(REUSE)}
 
 
 @contextlib.contextmanager

@@ -98,25 +98,30 @@ class _Names:
     needed: tuple[str, ...]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(op: Op, inputs: Tensors) -> Tensor:
-    return op.forward(inputs, False)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attached(op: base.Passes, extras: Sequence[str], inputs: Tensors) -> Sequence[Tensor]:
+    return base.forward_pass(op, inputs, (), extras)[0]
 
 
-def _forward(op: Op, primals: dict[str, CustomVJPPrimal]) -> tuple[Tensor, tuple[Tensors, _Names]]:
-    output, saved = op.forward({name: primal.value for name, primal in primals.items()}, True)
+def _forward(
+    op: base.Passes, extras: Sequence[str], primals: dict[str, CustomVJPPrimal]
+) -> tuple[Sequence[Tensor], tuple[Tensors, _Names]]:
+    inputs = {name: primal.value for name, primal in primals.items()}
     needed = tuple(name for name, primal in primals.items() if primal.perturbed)
-    return output, (saved, _Names(tuple(primals), needed))
+    results, saved = base.forward_pass(op, inputs, needed, extras)
+    return results, (saved, _Names(tuple(primals), needed))
 
 
-def _backward(op: Op, residuals: tuple[Tensors, _Names], upstream: Tensor) -> tuple[Tensors]:
+def _backward(
+    op: base.Passes, _: Any, residuals: tuple[Tensors, _Names], upstreams: Sequence[Tensor]
+) -> tuple[Tensors]:
     saved, names = residuals
-    zero = isinstance(upstream, SymbolicZero)
-    gradients = {} if zero else op.backward(saved, upstream, names.needed)
+    zero = isinstance(upstreams[0], SymbolicZero)
+    gradients = {} if zero else op.backward(saved, upstreams[0], names.needed)
     return ({name: gradients.get(name) for name in names.inputs},)
 
 
-_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+_attached.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 class JaxBackend(base.Backend):
@@ -202,9 +207,18 @@ class JaxBackend(base.Backend):
     def enclose(self, function: Callable[[Tensors], Tensor], inputs: Tensors) -> Tensor:
         return jax_sharding.with_automatic_sharding(function, inputs)
 
+    def attach(
+        self, op: base.Passes, inputs: Tensors, extras: Sequence[str] = ()
+    ) -> Sequence[Tensor]:
+        # Inside `shard_map` all inputs must vary alike, so that JAX sums a shared one's gradient.
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            zero = sum([jax.numpy.zeros_like(x, "int8", ()) for x in inputs.values()], np.int8(0))
+            inputs = {name: x + zero.astype(x.dtype) for name, x in inputs.items()}
+        return _attached(op, extras, inputs)
+
     def apply(self, op: Op, inputs: Tensors, on_host: bool = False) -> Tensor:
         # A trace does not know its device, so the choice is left to the compiler.
-        kernels = {"cpu" if on_host else "cuda": functools.partial(_differentiable, op)}
+        kernels = {"cpu" if on_host else "cuda": lambda inputs: self.attach(op, inputs)[0]}
         return jax.lax.platform_dependent(inputs, default=op.fallback, **kernels)
 
     def gradients(

@@ -14,7 +14,7 @@ import tensorflow as tf
 from kerasops import settings
 from kerasops.backends import base, internals, tensorflow_xla
 from kerasops.backends.base import Op, Options, Tensor, Tensors
-from kerasops.native import loader, targets
+from kerasops.native import BuildError, loader, targets
 from kerasops.native.signature import select
 
 # A backward pass may be traced outside the XLA scope of its forward pass, yet compiled with it.
@@ -31,7 +31,7 @@ def is_in_xla() -> bool:
 
 
 @contextlib.contextmanager
-def backward_pass(in_xla: bool) -> Iterator[None]:
+def _backward_pass(in_xla: bool) -> Iterator[None]:
     token = _backward_in_xla.set(in_xla)
     try:
         yield
@@ -128,7 +128,10 @@ class TensorFlowBackend(base.Backend):
         """XLA drops assertions, so only a kernel can raise."""
         if settings.current.mode == "off" or self.obstacle(labels):
             return labels
-        loader.load(targets.kernel_source("label_error"), self)
+        try:
+            loader.load(targets.kernel_source("label_error"), self)
+        except BuildError:
+            return labels  # The loss's own kernels fail for the same cause, and report it.
         report["message"] = tf.constant(list(message.encode()), tf.uint8)
         passed = self.launch("label_error", report, ["passed"], {})["passed"]
         # The result must depend on the kernel, or XLA would drop that too.
@@ -182,52 +185,40 @@ class TensorFlowBackend(base.Backend):
             for result, (_, shape) in zip(results, specs, strict=True):
                 result.set_shape([size if isinstance(size, int) else None for size in shape])
         # A tape that does not know of the kernel would take its derivative to be zero.
-        internals.record_operation(kernel, list(results), operands, refuse_derivative)
+        internals.record_operation(kernel, list(results), operands, _refuse_derivative)
         return dict(zip(output_names, results, strict=True))
+
+    def attach(
+        self, op: base.Passes, inputs: Tensors, extras: Sequence[str] = ()
+    ) -> Sequence[Tensor]:
+        floats = [name for name, tensor in inputs.items() if tensor.dtype.is_floating]
+        watched = [name for name in floats if internals.tape_watches([inputs[name]])]
+        # A graph may be differentiated later, for any input. What nothing uses is pruned.
+        needed = watched if tf.executing_eagerly() else floats
+        in_xla = is_in_xla()
+
+        @tf.custom_gradient
+        def call(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor]]]:
+            # No tape is to hold the op's temporaries, yet the op may open a tape of its own.
+            named = dict(zip(inputs, map(tf.stop_gradient, tensors), strict=True))
+            results, saved = base.forward_pass(op, named, watched, extras)
+
+            def backward(upstream: Tensor, *unused: Tensor) -> list[Tensor]:
+                upstream = tf.ensure_shape(tf.convert_to_tensor(upstream), results[0].shape)
+                passed = base.take_reusable(saved) | saved
+                with _backward_pass(in_xla):
+                    gradients = op.backward(passed, tf.stop_gradient(upstream), needed)
+                gradients = _without_derivative(gradients, [*tensors, upstream])
+                return [gradients.get(name) for name in inputs]
+
+            return list(results), backward
+
+        return call(*inputs.values())
 
     def apply(self, op: Op, inputs: Tensors, on_host: bool = False) -> Tensor:
         if tf.executing_eagerly():
             return _apply_eagerly(op, inputs)
-        return self._apply_in_graph(op, inputs, on_host)
-
-    def _apply_in_graph(self, op: Op, inputs: Tensors, on_host: bool) -> Tensor:
-        # Unused gradients are pruned from a graph, so all are built.
-        needed = [name for name, tensor in inputs.items() if tensor.dtype.is_floating]
-        training = internals.tape_watches(list(inputs.values()))
-        in_xla = is_in_xla()
-        # A trace does not know its device or its padding, so the choice is left to the compiler.
-        usable = tensorflow_xla.kernels_apply(inputs.values(), on_host) if in_xla else None
-
-        def unless_unusable(result: Any, fallback: Callable[[], Any]) -> Any:
-            return tf.cond(usable, lambda: result, fallback) if in_xla else result
-
-        @tf.custom_gradient
-        def call(*tensors: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
-            named = dict(zip(inputs, tensors, strict=True))
-            with internals.stop_recording():
-                output, saved = op.forward(named, training)
-                output = unless_unusable(output, lambda: op.fallback(named))
-            given = {id(tensor) for tensor in tensors}
-            saved = {n: x if id(x) in given else tf.stop_gradient(x) for n, x in saved.items()}
-
-            def backward(upstream: Tensor) -> list[Tensor]:
-                upstream = tf.ensure_shape(tf.convert_to_tensor(upstream), output.shape)
-                with backward_pass(in_xla):
-                    gradients = op.backward(dict(saved), upstream, needed)
-                saved.pop(base.REUSE, None)
-
-                # One choice each, so that XLA can drop the gradients that nothing uses.
-                def chosen(name: str) -> Tensor:
-                    return unless_unusable(
-                        gradients[name],
-                        lambda: self.gradients(op.fallback, named, upstream, [name])[name],
-                    )
-
-                return [chosen(name) if name in gradients else None for name in inputs]
-
-            return output, backward
-
-        return call(*inputs.values())
+        return self.attach(_ChosenByXla(self, op, on_host) if is_in_xla() else op, inputs)[0]
 
     def gradients(
         self,
@@ -244,25 +235,59 @@ class TensorFlowBackend(base.Backend):
         return {name: tf.convert_to_tensor(gradient) for name, gradient in found.items()}
 
 
+class _ChosenByXla:
+    """An op's kernels and its fallback, since a trace does not know its device or its padding."""
+
+    def __init__(self, backend: base.Backend, op: Op, on_host: bool) -> None:
+        self.backend, self.op, self.on_host = backend, op, on_host
+
+    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
+        self.inputs = inputs
+        self.usable = tensorflow_xla.kernels_apply(inputs.values(), self.on_host)
+        output, saved = self.op.forward(inputs, needed)
+        return tf.cond(self.usable, lambda: output, lambda: self.op.fallback(inputs)), saved
+
+    def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:
+        # One choice each, so that XLA can drop the gradients that nothing uses.
+        def chosen(name: str, gradient: Tensor) -> Tensor:
+            arguments = (self.op.fallback, self.inputs, upstream, [name])
+            return tf.cond(
+                self.usable, lambda: gradient, lambda: self.backend.gradients(*arguments)[name]
+            )
+
+        gradients = self.op.backward(saved, upstream, needed)
+        return {name: chosen(name, gradient) for name, gradient in gradients.items()}
+
+
 def _apply_eagerly(op: Op, inputs: Tensors) -> Tensor:
     """`tf.custom_gradient` would do, at several times the cost of a launch."""
     needed = [name for name, tensor in inputs.items() if internals.tape_watches([tensor])]
     with internals.stop_recording():
-        output, saved = op.forward(inputs, bool(needed))
+        output, saved = op.forward(inputs, needed)
     names = list(inputs)
 
     def backward(upstream: Tensor) -> list[Tensor]:
         upstream = tf.convert_to_tensor(upstream)
-        passed = dict(saved)
-        reuse = saved.pop(base.REUSE, None)
-        if reuse is not None and not tf.executing_eagerly():
-            del passed[base.REUSE]  # As in a Jacobian, which runs this pass many times.
-        gradients = op.backward(passed, upstream, needed)
+        reusable = base.take_reusable(saved)
+        if not tf.executing_eagerly():
+            reusable = {}  # As in a Jacobian, which runs this pass many times.
+        gradients = op.backward(saved | reusable, upstream, needed)
         return [gradients.get(name) for name in names]
 
     internals.record_operation("Kerasops", [output], list(inputs.values()), backward)
     return output
 
 
-def refuse_derivative(*upstreams: Tensor) -> None:
+def _without_derivative(gradients: Tensors, sources: list[Tensor]) -> Tensors:
+    """Graphs and tapes would take the derivative of a backward pass to be zero."""
+    if not tf.executing_eagerly():
+        gradients = {
+            name: tf.raw_ops.PreventGradient(input=x, message=base.NO_SECOND_DERIVATIVE)
+            for name, x in gradients.items()
+        }
+    internals.record_operation("Kerasops", [*gradients.values()], sources, _refuse_derivative)
+    return gradients
+
+
+def _refuse_derivative(*upstreams: Tensor) -> None:
     raise LookupError(base.NO_SECOND_DERIVATIVE)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import torch
 
-from kerasops.backends import base, torch_replay
+from kerasops.backends import base, torch_replay, torch_tickets
 from kerasops.backends.base import Op, Options, Tensor, Tensors
 from kerasops.native import targets
 from kerasops.native.loader import signatures
@@ -24,47 +24,63 @@ _DTYPE_NAMES = {
 }
 
 
-class _KernelFunction(torch.autograd.Function):
+class _Attached(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, op: Op, names: tuple[str, ...], needed: tuple[str, ...], *tensors: Tensor
-    ) -> Tensor:
-        # A compiled backward pass may not overwrite what was saved, so nothing is made for reuse.
-        eager = not torch.compiler.is_compiling()
-        output, saved = op.forward(dict(zip(names, tensors, strict=True)), eager)
-        ctx.op, ctx.names, ctx.needed = op, names, needed
-        ctx.reuse = saved.pop(base.REUSE, None)
-        ctx.saved_names = tuple(saved)
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        op, names, needed, extras = call
+        results, saved = base.forward_pass(
+            op, dict(zip(names, tensors, strict=True)), needed, extras
+        )
+        # A compiled backward pass is traced once, so it cannot tell the first call from others.
+        ctx.reusable = {} if torch.compiler.is_compiling() else base.take_reusable(saved)
+        ctx.op, ctx.names, ctx.needed, ctx.saved_names = op, names, needed, tuple(saved)
         ctx.save_for_backward(*saved.values())
-        return output
+        if extras:
+            ctx.mark_non_differentiable(*results[1:])
+        return results
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, upstream: Tensor, *unused: Tensor) -> tuple[Tensor, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError(base.NO_SECOND_DERIVATIVE)
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
-        if ctx.reuse is not None:
-            saved[base.REUSE], ctx.reuse = ctx.reuse, None
+        if ctx.reusable:
+            saved.update(ctx.reusable)
+            ctx.reusable = {}
         gradients = ctx.op.backward(saved, upstream, ctx.needed)
-        return None, None, None, *[gradients.get(name) for name in ctx.names]
+        return None, *[gradients.get(name) for name in ctx.names]
 
 
 # Skips a wrapper that serves only `torch.func`.
-_apply_eagerly = super(torch.autograd.Function, _KernelFunction).apply
+_attach_eagerly = super(torch.autograd.Function, _Attached).apply
 
 
 class _Route:
     """How to call a kernel with certain inputs and outputs; slow to work out for each launch."""
 
-    def __init__(self, kernel: str, inputs: Collection[str], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, kernel: str, inputs: Collection[str], outputs: Sequence[str], overload: str = ""
+    ) -> None:
         signature = signatures[kernel]
         outputs, self.wanted = select(signature.outputs, outputs)
-        sources = {name: signature.outputs[name].overwrites or "" for name in outputs}
+        # The overloads for tickets return every output.
+        sources = {n: "" if overload else signature.outputs[n].overwrites or "" for n in outputs}
         self.reused = [(name, source) for name, source in sources.items() if source in inputs]
         self.fresh = [name for name, source in sources.items() if source not in inputs]
         self.inputs, self.options = list(signature.inputs), list(signature.integer_options)
-        packet = getattr(torch.ops.kerasops, kernel)
-        self.op = packet.overwrite if self.reused else packet.default
+        overload = overload or ("overwrite" if self.reused else "default")
+        self.op = getattr(getattr(torch.ops.kerasops, kernel), overload)
+
+    def launch(self, inputs: Tensors, options: Options) -> Tensors:
+        fresh = self.op(
+            *[inputs.get(name) for name in self.inputs],
+            *[options[name] for name in self.options],
+            self.wanted,
+        )
+        results = dict(zip(self.fresh, fresh, strict=True))
+        for name, source in self.reused:
+            results[name] = inputs[source]
+        return results
 
 
 _routes: dict[tuple[str, ...], _Route] = {}
@@ -77,7 +93,10 @@ def _raise_on_bad_labels(labels: torch.Tensor, bad: torch.Tensor, message: str) 
 
 # An op, so that `torch.compile` keeps the check in its graph.
 _check_op = torch.library.custom_op(
-    "kerasops::raise_on_bad_labels", _raise_on_bad_labels, mutates_args=()
+    "kerasops::raise_on_bad_labels",
+    _raise_on_bad_labels,
+    mutates_args=(),
+    tags=[torch.Tag.cudagraph_unsafe],
 )
 _check_op.register_fake(lambda labels, bad, message: torch.empty_like(labels))
 
@@ -137,7 +156,8 @@ class TorchBackend(base.Backend):
         return cache[like.device]
 
     def to_host(self, tensor: Tensor, wait: bool = False) -> np.ndarray | None:
-        if not (tensor.is_cpu or (wait and not tensor.is_meta)) or _is_traced():
+        at_hand = tensor.is_cpu or (wait and not tensor.is_meta)
+        if not at_hand or _is_traced() or _is_sharded(tensor):
             return None
         return _to_numpy(tensor)
 
@@ -145,7 +165,8 @@ class TorchBackend(base.Backend):
         return base.explicit_x64()
 
     def raise_on_bad_labels(self, labels: Tensor, bad: Tensor, message: str) -> Tensor:
-        return _check_op(labels.detach(), bad, message)
+        given = {"labels": labels.detach(), "bad": bad}
+        return self.enclose(lambda given: _check_op(**given, message=message), given)
 
     def obstacle(self, tensor: Tensor) -> str | None:
         if _call(_is_exporting) or tensor.is_meta:
@@ -192,42 +213,60 @@ class TorchBackend(base.Backend):
 
         for overload in ("", ".overwrite"):
             torch.library.register_fake(f"kerasops::{signature.name}{overload}", fake)
+        if base.REUSE in signature.inputs:
+            torch_tickets.register(signature, fake)
 
     def launch(
         self, kernel: str, inputs: Tensors, outputs: Sequence[str], options: Options
     ) -> Tensors:
         if torch.compiler.is_compiling():
-            route = _Route(kernel, inputs, outputs)
-        else:
-            key = (kernel, *inputs, *outputs)
-            route = _routes.get(key) or _routes.setdefault(key, _Route(kernel, inputs, outputs))
-        fresh = route.op(
-            *[inputs.get(name) for name in route.inputs],
-            *[options[name] for name in route.options],
-            route.wanted,
-        )
-        results = dict(zip(route.fresh, fresh, strict=True))
-        for name, source in route.reused:
-            results[name] = inputs[source]
-        if not torch.compiler.is_compiling():
-            torch_replay.note_launch(kernel, inputs, results)
+            overload = "redeem" if base.REUSE in inputs else ""
+            return _Route(kernel, inputs, outputs, overload).launch(inputs, options)
+        key = (kernel, *inputs, *outputs)
+        route = _routes.get(key) or _routes.setdefault(key, _Route(kernel, inputs, outputs))
+        results = route.launch(inputs, options)
+        torch_replay.note_launch(kernel, inputs, results)
         return results
+
+    def launch_ahead(
+        self, kernel: str, inputs: Tensors, outputs: Sequence[str], options: Options
+    ) -> Tensors:
+        if not torch.compiler.is_compiling():
+            return super().launch_ahead(kernel, inputs, outputs, options)
+        if next(iter(inputs.values())).numel() < torch_tickets.LEAST_ELEMENTS:
+            return self.launch(kernel, inputs, outputs[:-1], options)
+        results = _Route(kernel, inputs, outputs, "deposit").launch(inputs, options)
+        results[base.REUSE] = results.pop(outputs[-1])
+        return results
+
+    def enclose(self, function: Callable[[Tensors], Tensor], inputs: Tensors) -> Tensor:
+        sharded = {name: x for name, x in inputs.items() if _is_sharded(x)}
+        if not sharded:
+            return function(inputs)
+        # torch has no sharding rule for the kernels, nor for some ops of the fallbacks.
+        results = function({**inputs, **{name: x.full_tensor() for name, x in sharded.items()}})
+        first = next(iter(sharded.values()))
+        return keras.tree.map_structure(lambda y: first.from_local(y, first.device_mesh), results)
 
     replay_key = staticmethod(torch_replay.describe)  # type: ignore[assignment]
 
     def replayed(self, op: Op) -> Op:
         return torch_replay.ReplayedOp(op)
 
-    def apply(self, op: Op, inputs: Tensors, on_host: bool = False) -> Tensor:
+    def attach(
+        self, op: base.Passes, inputs: Tensors, extras: Sequence[str] = ()
+    ) -> Sequence[Tensor]:
         needed = tuple([name for name, tensor in inputs.items() if tensor.requires_grad])
         compiling = torch.compiler.is_compiling()
-        if needed and torch.is_grad_enabled():
-            apply = _KernelFunction.apply if compiling else _apply_eagerly
-            output = apply(op, tuple(inputs), needed, *inputs.values())
+        # `torch.func` differentiates the forward pass itself, which then calls no kernel.
+        functional = not compiling and torch._C._are_functorch_transforms_active()
+        if needed and torch.is_grad_enabled() and not functional:
+            attach = _Attached.apply if compiling else _attach_eagerly
+            results = attach((op, tuple(inputs), needed, extras), *inputs.values())
         else:
-            output = op.forward(inputs, False)[0]
+            results = base.forward_pass(op, inputs, (), extras)[0]
         # The tracer of torch 2.11 cannot set a mask or logits on a custom op's own result.
-        return output.view_as(output) if compiling else output
+        return [x.view_as(x) for x in results] if compiling else results
 
     def gradients(
         self,
@@ -243,6 +282,10 @@ class TorchBackend(base.Backend):
 def _is_exporting() -> bool:
     """Must run untraced: to torch 2.11's tracer, `is_exporting()` is always true."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # A `DTensor`, as under `ModelParallel`.
 
 
 def _is_traced() -> bool:

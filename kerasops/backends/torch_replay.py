@@ -4,6 +4,7 @@ On a small input those two take several times as long as the kernels.
 """
 
 import ctypes
+import functools
 import struct
 import threading
 import weakref
@@ -20,6 +21,7 @@ _recording = threading.local()
 _binding: Any = None
 
 
+@functools.cache
 def connect(binding: ctypes.CDLL) -> None:
     global _binding
     _binding = ctypes.PyDLL(binding._name)  # Keeps the GIL, which guards each kept call.
@@ -126,12 +128,12 @@ class ReplayedOp:
         self.op, self.source, self.fallback = op, op.source, op.fallback
         self.tapes: dict[Hashable, _Tape] = {}
 
-    def forward(self, inputs: Tensors, training: bool) -> tuple[Tensor, Tensors]:
+    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
         def run() -> Tensors:
-            output, saved = self.op.forward(inputs, training)
+            output, saved = self.op.forward(inputs, needed)
             return {**saved, "": output}
 
-        saved = self._run(training, inputs, run)
+        saved = self._run(tuple(needed), inputs, run)
         return saved.pop(""), saved
 
     def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:

@@ -52,7 +52,7 @@ class _CenterPool:
             a, b = _first_maximum(a, self.axis), _first_maximum(b, self.axis + 1)
         return arguments.as_type(a + b, backend.dtype(inputs["a"]))
 
-    def forward(self, inputs: Tensors, training: bool) -> tuple[Tensor, Tensors]:
+    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
         wanted = ["y", "column_max", "a_winners", "b_winners"]
         results = backend.launch("center_pool", inputs, wanted, self.options)
         return results["y"], {name: results[name] for name in ("a_winners", "b_winners")}

@@ -79,7 +79,7 @@ class _CornerPair:
         y = self.down.fallback({"x": a}) + self.across.fallback({"x": b})
         return arguments.as_type(y, backend.dtype(inputs["a"]))
 
-    def forward(self, inputs: Tensors, training: bool) -> tuple[Tensor, Tensors]:
+    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
         wanted = ["y", "a_records", "b_records"]
         results = backend.launch("corner_pair", inputs, wanted, self.down.options)
         return results.pop("y"), results

@@ -102,7 +102,7 @@ class RunningMax:
         y = ops.flip(scan(ops.flip(x, axis), axis), axis) if self.reverse else scan(x, axis)
         return arguments.as_type(y, dtype)
 
-    def forward(self, inputs: Tensors, training: bool) -> tuple[Tensor, Tensors]:
+    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
         # One bit for each element is cheap, and spares a backward pass from keeping the input.
         has_gradient = backend.dtype(inputs["x"]) in arguments.FLOATS
         wanted = ["y", "records"] if has_gradient else ["y"]

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from kerasops.backends import backend
-from kerasops.backends.base import Tensor, Tensors
+from kerasops.backends.base import REUSE, Tensor, Tensors
 from kerasops.backends.primitives import primitives
 from kerasops.ops import head_sweep
 from kerasops.ops.common import arguments, dispatch
@@ -23,6 +23,7 @@ from kerasops.ops.token_scores import SCORES, flaws, labels_and_weights
 
 _SOURCE = "linear_cross_entropy"
 _SHARED: tuple[str, ...] = ("kernel", "bias", "class_weight")  # The inputs that have no rows.
+_VARIED = ("hidden", "kernel", "bias")  # Those whose gradients take a matmul or a sum.
 _CHUNK_BYTES = 1 << 30
 # The fallback makes several float32 copies of its chunk, so that is small, yet not so small that
 # reading the kernel outweighs multiplying by it.
@@ -160,14 +161,12 @@ class HeadLoss:
         flat = {name: backend.reshape(x, [-1]) for name, x in by_row.items()}
         flat["hidden"] = backend.reshape(hidden, [ops.shape(flat["live"])[0], width])
         sweep = self._sweep(flat["hidden"], classes, rows.live is not None, scored)
-        head = _HeadOp(sweep, op.reduced)
-        outputs = primitives.apply(head, {**flat, **shared})
+        extras = SCORES if scored else ()
+        value, *scores = backend.attach(_HeadOp(sweep, op.reduced), {**flat, **shared}, extras)
 
         shape = ops.shape(labels)
-        results = {name: backend.reshape(outputs[name], shape) for name in head.extras}
-        value = (
-            outputs["value"] if op.reduced else backend.reshape(outputs["value"], shape) * weights
-        )
+        results = {n: backend.reshape(x, shape) for n, x in zip(extras, scores, strict=True)}
+        value = value if op.reduced else backend.reshape(value, shape) * weights
         if not op.labels_are_valid:
             # Added, so that the other rows keep their gradients.
             flaw = flaws(rows, weights)
@@ -261,30 +260,27 @@ class _HeadOp:
 
     def __init__(self, sweep: Sweep, reduced: bool) -> None:
         self.sweep, self.reduced = sweep, reduced
-        self.extras: tuple[str, ...] = SCORES if sweep.scored else ()
 
-    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensors, Tensors]:
+    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
         results = self.run(
             self.sweep, inputs, inputs.get("factors"), needed if self.reduced else ()
         )
-        outputs = {name: results.pop(name) for name in self.extras}
-        if not self.reduced:
-            return {**outputs, "value": results["losses"]}, {}
-        return {**outputs, "value": ops.sum(inputs["factors"] * results["losses"])}, results
+        losses = results["losses"] if self.reduced else results.pop("losses")
+        ahead = {REUSE + name: results.pop(name) for name in _VARIED if name in results}
+        value = ops.sum(inputs["factors"] * losses) if self.reduced else losses
+        return value, {**inputs, **results, **ahead}
 
-    def backward(
-        self, inputs: Tensors, saved: Tensors, upstream: Tensor, needed: Collection[str], own: bool
-    ) -> Tensors:
-        names = [name for name in ("hidden", "kernel", "bias") if name in needed]
-        slopes, factor = (inputs["factors"], upstream) if self.reduced else (upstream, None)
-        gradients = self.finish(saved, inputs, factor, [n for n in names if n in saved], own)
-        missing, losses = [name for name in names if name not in saved], saved.get("losses")
-        if missing or (losses is None and "factors" in needed):
-            results = self.run(self.sweep._replace(scored=False), inputs, slopes, missing)
-            gradients.update(self.finish(results, inputs, factor, missing, False))
-            losses = saved.get("losses", results["losses"])
+    def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:
+        slopes, factor = (saved["factors"], upstream) if self.reduced else (upstream, None)
+        names = [name for name in _VARIED if name in needed]
+        ahead = {name: saved[REUSE + name] for name in names if REUSE + name in saved}
+        gradients = self.finish(ahead, saved, factor, saved.get("unit"))
+        if missing := [name for name in names if name not in ahead]:
+            results = self.run(self.sweep._replace(scored=False), saved, slopes, missing)
+            late = {name: results[name] for name in missing}
+            gradients.update(self.finish(late, saved, factor, results.get("unit")))
         if "factors" in needed:
-            gradients["factors"] = upstream * losses
+            gradients["factors"] = upstream * saved["losses"]
         return gradients
 
     def run(
@@ -293,7 +289,7 @@ class _HeadOp:
         """The sweep's results. The gradients are padded, and in units of `unit` if there is one."""
         hidden, results = inputs["hidden"], {}
         dtype, columns = backend.dtype(hidden), _padded(sweep.classes, sweep.on_kernels)
-        given = {name: x for name, x in inputs.items() if name != "factors"}
+        given = {name: inputs[name] for name in (*head_sweep.BY_ROW, *_SHARED) if name in inputs}
         shape = (hidden.shape[1], columns)[:: -1 if sweep.transpose_kernel else 1]
         given["kernel"] = self.refit(inputs["kernel"], shape, dtype)
         if "bias" in inputs:
@@ -324,14 +320,12 @@ class _HeadOp:
             "bias": wide,
         }
 
-    def finish(
-        self, results: Tensors, inputs: Tensors, factor: Tensor, names: Sequence[str], own: bool
-    ) -> Tensors:
-        """The named gradients times `factor`, in their inputs' shapes and types."""
-        if "unit" in results:
-            factor = results["unit"] if factor is None else results["unit"] * factor
-        likes = {name: (ops.shape(inputs[name]), backend.dtype(inputs[name])) for name in names}
-        return {name: self.refit(results[name], *like, factor, own) for name, like in likes.items()}
+    def finish(self, raw: Tensors, inputs: Tensors, factor: Tensor, unit: Tensor) -> Tensors:
+        """The gradients times `factor` and `unit`, in their inputs' shapes and types."""
+        if unit is not None:
+            factor = unit if factor is None else unit * factor
+        likes = {name: (ops.shape(inputs[name]), backend.dtype(inputs[name])) for name in raw}
+        return {name: self.refit(raw[name], *like, factor) for name, like in likes.items()}
 
     def refit(
         self,
@@ -339,9 +333,11 @@ class _HeadOp:
         shape: Sequence[Any],
         dtype: str,
         factor: Tensor = None,
-        own: bool = False,
     ) -> Tensor:
-        """`tensor * factor` in `dtype`, trimmed to `shape` or padded to it with zeros."""
+        """`tensor * factor` in `dtype`, trimmed to `shape` or padded to it with zeros.
+
+        With a factor it may overwrite the tensor.
+        """
         old_type = backend.dtype(tensor)
         extra = [
             0 if old is None or backend.is_dense_tensor(new) else new - old
@@ -351,7 +347,7 @@ class _HeadOp:
             return tensor
         narrow_matrix = len(extra) == 2 and "float64" not in (old_type, dtype)
         if self.sweep.on_kernels and narrow_matrix and not primitives.fuses():
-            if own and old_type == dtype and not extra[1]:
+            if factor is not None and old_type == dtype and not extra[1]:
                 tensor = blank = tensor[: shape[0]]
             else:
                 blank = primitives.blank(shape, dtype, tensor)

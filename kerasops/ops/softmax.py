@@ -136,7 +136,7 @@ class _Softmax:
             y = select(mask, y, -math.inf if self.logarithm else 0)
         return arguments.as_type(y, backend.dtype(x))
 
-    def forward(self, inputs: Tensors, training: bool) -> tuple[Tensor, Tensors]:
+    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
         y = backend.launch("softmax", inputs, ["y"], self.options)["y"]
         return y, dict(inputs) if self.logarithm else {**inputs, "x": y}
 

@@ -199,7 +199,7 @@ class _ShiftOp:
             pieces.append(part(x, axis, moved, None))
         return ops.concatenate(pieces, axis)
 
-    def forward(self, inputs: Tensors, training: bool) -> tuple[Tensor, Tensors]:
+    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
         return self._launch(inputs, self.past, self.future), {}
 
     def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:

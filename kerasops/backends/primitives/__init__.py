@@ -1,4 +1,4 @@
-"""What an op that is a whole algorithm needs of a framework: matmuls, loops, its own gradient."""
+"""What an op that is a whole algorithm needs of a framework: matmuls and loops."""
 
 import keras
 

@@ -1,7 +1,7 @@
 """The primitives in `keras.ops`, for a backend that has no gradients and traces nothing."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from keras import ops
 
@@ -10,26 +10,6 @@ from kerasops.backends.base import Tensor, Tensors
 
 # An int, or a scalar tensor where a trace does not know the number.
 Size = Any
-
-
-class Composite(Protocol):
-    """One call of an op whose gradient is its own on every path. It keeps options only."""
-
-    extras: tuple[str, ...]  # Its outputs beside `value`. They have no gradient.
-
-    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensors, Tensors]:
-        """The outputs, and what `backward` needs.
-
-        `needed` is a hint: the inputs whose gradients will be asked for.
-        """
-
-    def backward(
-        self, inputs: Tensors, saved: Tensors, upstream: Tensor, needed: Collection[str], own: bool
-    ) -> Tensors:
-        """The gradients of the `needed` inputs.
-
-        `own` lets it overwrite what was saved. A later pass then gets none of that.
-        """
 
 
 class Output(NamedTuple):
@@ -134,9 +114,5 @@ class Primitives:
     def value_and_gradient(
         self, function: Callable[[Tensor], Tensor], tensor: Tensor, upstream: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Differentiates a function in `keras.ops`, for use inside a `Composite`."""
+        """Differentiates a function in `keras.ops`, for use inside a `RowProgram`."""
         raise NotImplementedError
-
-    def apply(self, op: Composite, inputs: Tensors) -> Tensors:
-        """Runs `op.forward`, with `op.backward` as its gradient."""
-        return op.forward(inputs, ())[0]

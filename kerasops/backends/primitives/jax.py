@@ -1,46 +1,14 @@
 """The primitives on JAX, where every program is traced."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from kerasops.backends import jax_sharding
 from kerasops.backends.base import Tensor, Tensors
-from kerasops.backends.primitives.base import Composite, Primitives, RowProgram, Size
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Needed:
-    names: tuple[str, ...]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _differentiable(op: Composite, inputs: Tensors) -> Tensors:
-    return op.forward(inputs, ())[0]
-
-
-def _forward(op: Composite, primals: dict[str, CustomVJPPrimal]) -> tuple[Tensors, Any]:
-    inputs = {name: primal.value for name, primal in primals.items()}
-    needed = tuple(name for name, primal in primals.items() if primal.perturbed)
-    outputs, saved = op.forward(inputs, needed)
-    return outputs, (inputs, saved, _Needed(needed))
-
-
-def _backward(op: Composite, residuals: Any, upstreams: Tensors) -> tuple[Tensors]:
-    inputs, saved, needed = residuals
-    upstream = upstreams["value"]
-    zero = isinstance(upstream, SymbolicZero)
-    gradients = {} if zero else op.backward(inputs, saved, upstream, needed.names, False)
-    return ({name: gradients.get(name) for name in inputs},)
-
-
-_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+from kerasops.backends.primitives.base import Primitives, RowProgram, Size
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -109,10 +77,3 @@ class JaxPrimitives(Primitives):
     ) -> tuple[Tensor, Tensor]:
         value, pull_back = jax.vjp(function, tensor)
         return value, pull_back(upstream)[0]
-
-    def apply(self, op: Composite, inputs: Tensors) -> Tensors:
-        # Inside `shard_map` all inputs must vary alike, so that JAX sums a shared one's gradient.
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            zero = sum([jnp.zeros_like(x, "int8", ()) for x in inputs.values()], jnp.int8(0))
-            inputs = {name: x + zero.astype(x.dtype) for name, x in inputs.items()}
-        return _differentiable(op, inputs)

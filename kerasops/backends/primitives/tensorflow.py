@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from kerasops.backends import internals, tensorflow_xla
+from kerasops.backends import tensorflow_xla
 from kerasops.backends.base import Tensor, Tensors
-from kerasops.backends.primitives.base import Composite, Primitives, Size
-from kerasops.backends.tensorflow import backward_pass, is_in_xla, refuse_derivative
+from kerasops.backends.primitives.base import Primitives, Size
+from kerasops.backends.tensorflow import is_in_xla
 
 
 class _Transposed(NamedTuple):
@@ -109,31 +109,3 @@ class TensorFlowPrimitives(Primitives):
             tape.watch(tensor)
             value = function(tensor)
         return value, tf.convert_to_tensor(tape.gradient(value, tensor, upstream))
-
-    def apply(self, op: Composite, inputs: Tensors) -> Tensors:
-        watched = [name for name, tensor in inputs.items() if internals.tape_watches([tensor])]
-        # A graph may be differentiated later, for any input. What nothing uses is pruned.
-        floats = [name for name, tensor in inputs.items() if tensor.dtype.is_floating]
-        needed = watched if tf.executing_eagerly() else floats
-        in_xla = is_in_xla()
-
-        @tf.custom_gradient
-        def call(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor]]]:
-            # No tape is to hold the op's temporaries, yet the op may open a tape of its own.
-            named = dict(zip(inputs, map(tf.stop_gradient, tensors), strict=True))
-            outputs, saved = op.forward(named, [name for name in watched if name in floats])
-
-            def backward(upstream: Tensor, *unused: Tensor) -> list[Tensor]:
-                upstream = tf.ensure_shape(tf.convert_to_tensor(upstream), outputs["value"].shape)
-                with backward_pass(in_xla):
-                    gradients = op.backward(named, saved, tf.stop_gradient(upstream), needed, False)
-                # A tape that does not know of this pass would take its derivative to be zero.
-                results = list(gradients.values())
-                internals.record_operation(
-                    "Kerasops", results, [*tensors, upstream], refuse_derivative
-                )
-                return [gradients.get(name) for name in inputs]
-
-            return [outputs[name] for name in ("value", *op.extras)], backward
-
-        return dict(zip(("value", *op.extras), call(*inputs.values()), strict=True))

@@ -6,41 +6,8 @@ from typing import Any
 import torch
 
 from kerasops.backends import backend
-from kerasops.backends.base import NO_SECOND_DERIVATIVE, Tensor, Tensors
-from kerasops.backends.primitives.base import Composite, Output, Primitives, RowProgram, Size
-
-
-class _CompositeFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        op: Composite,
-        names: tuple[str, ...],
-        needed: tuple[str, ...],
-        extras: tuple[str, ...],
-        *tensors: Tensor,
-    ) -> tuple[Tensor, ...]:
-        outputs, saved = op.forward(dict(zip(names, tensors, strict=True)), needed)
-        # A compiled backward pass may not overwrite what was saved.
-        ctx.owned, saved = ({}, saved) if torch.compiler.is_compiling() else (saved, {})
-        ctx.op, ctx.names, ctx.needed, ctx.saved_names = op, names, needed, tuple(saved)
-        ctx.save_for_backward(*tensors, *saved.values())
-        others = [outputs[name] for name in extras]
-        ctx.mark_non_differentiable(*others)
-        return outputs["value"], *others
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *unused: Tensor) -> tuple[Tensor, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise RuntimeError(NO_SECOND_DERIVATIVE)
-        tensors, count = ctx.saved_tensors, len(ctx.names)
-        inputs = dict(zip(ctx.names, tensors[:count], strict=True))
-        saved = dict(zip(ctx.saved_names, tensors[count:], strict=True))
-        if own := bool(ctx.owned):
-            saved, ctx.owned = ctx.owned, {}
-        gradients = ctx.op.backward(inputs, saved, upstream, ctx.needed, own)
-        return None, None, None, None, *[gradients.get(name) for name in ctx.names]
-
+from kerasops.backends.base import Tensor, Tensors
+from kerasops.backends.primitives.base import Output, Primitives, RowProgram, Size
 
 # A compiled graph names its program by a key, which says all about it: graphs are cached on disk.
 _programs: dict[str, tuple[RowProgram, tuple[str, ...]]] = {}
@@ -143,14 +110,3 @@ class TorchPrimitives(Primitives):
             leaf = tensor.detach().requires_grad_()
             value = function(leaf)
             return value.detach(), torch.autograd.grad(value, leaf, upstream)[0]
-
-    def apply(self, op: Composite, inputs: Tensors) -> Tensors:
-        needed = tuple([name for name, tensor in inputs.items() if tensor.requires_grad])
-        # `torch.func` differentiates the forward pass itself, which then calls no kernel.
-        functional = (
-            not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-        )
-        if functional or not (needed and torch.is_grad_enabled()):
-            return op.forward(inputs, ())[0]
-        results = _CompositeFunction.apply(op, tuple(inputs), needed, op.extras, *inputs.values())
-        return dict(zip(("value", *op.extras), results, strict=True))

@@ -275,7 +275,7 @@ class LossOp:
         selective = self.criterion.has_shares or (rule is not None and rule.ignores)
         return weighted or unknown or selective or "mask" in inputs
 
-    def launch(self, inputs: Tensors, outputs: list[str]) -> Tensors:
+    def launch(self, inputs: Tensors, outputs: list[str], ahead: bool = False) -> Tensors:
         static_mean = self.mean and "denominator" not in inputs and "count" not in outputs
         options = {
             **self.batch.options,
@@ -283,9 +283,10 @@ class LossOp:
             "divisor": math.prod(self.batch.rows) if static_mean else 1,  # type: ignore[arg-type]
             "count_weights": int(self.weighted_mean),
         }
-        return backend.launch(self.batch.kernel, inputs, outputs, options)
+        launch = backend.launch_ahead if ahead else backend.launch
+        return launch(self.batch.kernel, inputs, outputs, options)
 
-    def forward(self, inputs: Tensors, training: bool) -> tuple[Tensor, Tensors]:
+    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
         saved = dict(inputs)
         if not self.reduced:
             return self.launch(saved, ["losses"])["losses"], saved
@@ -294,11 +295,10 @@ class LossOp:
             counted = self.launch(saved, list(names))
             saved.update({name: counted[output] for output, name in names.items()})
         # In float16 the gradient would underflow until the loss scale is known.
-        if not training or backend.dtype(inputs["predictions"]) == "float16":
+        if "predictions" not in needed or backend.dtype(inputs["predictions"]) == "float16":
             return self.launch(saved, ["total"])["total"], saved
-        results = self.launch(saved, ["total", "gradient"])
-        saved[REUSE] = results["gradient"]
-        return results["total"], saved
+        results = self.launch(saved, ["total", "gradient"], ahead=True)
+        return results.pop("total"), {**saved, **results}
 
     def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:
         gradients = {}
