@@ -6,7 +6,9 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import Mock
 
 import keras
 import numpy as np
@@ -82,6 +84,37 @@ def test_compiler_fails(as_if_on_a_gpu, monkeypatch, tmp_path):
 def test_cache_cannot_be_written(as_if_on_a_gpu, monkeypatch):
     monkeypatch.setenv("KERASOPS_CACHE", f"{__file__}/cache")
     assert_trains_after_one_warning("Set KERASOPS_CACHE")
+
+
+def test_cache_cannot_be_searched(as_if_on_a_gpu, monkeypatch, tmp_path):
+    """A name that is too long fails as another user's home does, and for root too."""
+    monkeypatch.setenv("KERASOPS_CACHE", str(tmp_path / ("x" * 300)))
+    assert_trains_after_one_warning("Set KERASOPS_CACHE")
+
+
+def test_file_system_without_locks(monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "FileLock", Mock(side_effect=NotImplementedError("no flock")))
+    with pytest.raises(BuildError, match=r"no flock.*Set KERASOPS_CACHE"):
+        cache.build([targets.Target("it", tmp_path / "it.so", list)])
+
+
+@pytest.mark.parametrize(
+    ("built", "fits"),
+    [("sm_80", True), ("compute_75", True), ("sm_75,sm_90", False), ("compute_90", False)],
+)
+def test_architectures_must_suit_a_visible_gpu(built, fits, monkeypatch):
+    monkeypatch.setenv("KERASOPS_CUDA_ARCHS", built)
+    monkeypatch.setattr(gpus, "installed", lambda: ("sm_61", "sm_89"))
+    with nullcontext() if fits else pytest.raises(BuildError, match="machine has sm_61, sm_89"):
+        gpus.check_chosen()
+
+
+def test_two_kernels_cannot_share_a_name(monkeypatch):
+    monkeypatch.setenv("KERASOPS_CUDA_ARCHS", "sm_80")
+    monkeypatch.setattr(loader, "_libraries", {})
+    monkeypatch.setattr(loader, "signatures", {"host_affine": None})
+    with pytest.raises(BuildError, match=r"uses the names \['host_affine'\]"):
+        loader.load(HOST_KERNEL, backend)
 
 
 def test_unsupported_gpu(as_if_on_a_gpu, monkeypatch):

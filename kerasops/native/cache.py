@@ -84,11 +84,12 @@ def _compile(target: Target, command: list[str]) -> None:
                 output.replace(target.path)
     except subprocess.CalledProcessError as error:
         raise BuildError(
-            f"{target.title} did not compile. It needs nvcc 12 or later and g++ 11 or later: run "
-            f"`pip install 'kerasops[cuda]'`, or set CUDA_HOME and CXX.\n"
+            f"{target.title} did not compile. It needs g++ 11 or later, and nvcc 12.1 or later "
+            "(12.8 for Blackwell): run `pip install 'kerasops[cuda]'` and unset CUDA_HOME, or "
+            "set CUDA_HOME and CXX.\n"
             f"$ {shlex.join(command)}\n{error.stdout[:_OUTPUT_SHOWN]}"
         ) from None
-    except OSError as error:
+    except (OSError, NotImplementedError) as error:  # The latter: a file system without locks.
         raise BuildError(
             f"{target.title} could not be written to {folder} ({error}). Set KERASOPS_CACHE to a "
             "folder that you can write to."

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import re
+import sys
 
 from kerasops.native import BuildError
 
@@ -39,6 +40,8 @@ def _supported(architecture: str) -> str:
 @functools.cache
 def installed() -> tuple[str, ...]:
     """The architectures of the visible GPUs."""
+    if sys.platform != "linux":
+        raise BuildError(f"the kernels need Linux, and this is {sys.platform}.")
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -73,6 +76,19 @@ def for_building_ahead() -> tuple[str, ...]:
         except BuildError:
             return SUPPORTED
     return chosen()
+
+
+def check_chosen() -> None:
+    """Raises if no visible GPU could run the code, which CUDA would tell only at a launch."""
+
+    def runs(built: str, gpu: str) -> bool:
+        return covers(built, gpu) or ("compute_" in built and _number(built) <= _number(gpu))
+
+    if not any(runs(built, gpu) for built in chosen() for gpu in installed()):
+        raise BuildError(
+            f"KERASOPS_CUDA_ARCHS names {', '.join(chosen())}, but this machine has "
+            f"{', '.join(installed())}. Add that to the variable, or unset it."
+        )
 
 
 def covers(built: str, needed: str) -> bool:

@@ -1,6 +1,7 @@
 """Loads kernel libraries and hands their tables to a framework's binding."""
 
 import ctypes
+import glob
 import threading
 from pathlib import Path
 from typing import Protocol
@@ -24,8 +25,9 @@ class Framework(Protocol):
 def kernel_target(source: Path) -> targets.Target:
     """A cached library that serves this machine's GPUs, or else one to build for them."""
     needed, prefix = gpus.chosen(), targets.kernel_prefix(source)
-    for path in sorted(targets.cache_directory().glob(f"{prefix}*.so")):
-        built = path.stem.removeprefix(prefix).split("-")
+    # `Path.glob` would raise on a folder that we may not enter.
+    for name in sorted(glob.glob(f"{prefix}*.so", root_dir=targets.cache_directory())):
+        built = name.removeprefix(prefix).removesuffix(".so").split("-")
         if all(any(gpus.covers(have, need) for have in built) for need in needed):
             return targets.kernels(source, built)
     return targets.kernels(source, needed)
@@ -46,12 +48,11 @@ def load(source: Path, framework: Framework) -> None:
         binding.kerasops_register.restype = ctypes.c_char_p
 
         described = list(map(Signature.from_json, library.kerasops_describe().splitlines()))
-        if not described[0].on_host and (problem := library.kerasops_device_problem()):
-            raise BuildError(
-                f"{wanted[0].title} cannot run here ({problem.decode()}). Update the NVIDIA "
-                "driver, or set CUDA_HOME to a toolkit that it supports and empty the folder "
-                f"{targets.cache_directory()}."
-            )
+        if not described[0].on_host:
+            _check_device(library, wanted[0])
+        # TensorFlow would abort the process.
+        if taken := [each.name for each in described if each.name in signatures]:
+            raise BuildError(f"{source.name} uses the names {taken}, which other kernels have.")
         if problem := binding.kerasops_register(ctypes.c_void_p(library.kerasops_table())):
             raise BuildError(f"{wanted[0].title} could not be registered: {problem.decode()}.")
         for signature in described:
@@ -62,7 +63,17 @@ def load(source: Path, framework: Framework) -> None:
 
 def kernel_launches() -> int:
     """How many kernel calls this process has made. A replayed CUDA graph makes none."""
-    return sum(library.kerasops_launches() for library in _libraries.values())
+    return sum(library.kerasops_launches() for library in list(_libraries.values()))
+
+
+def _check_device(library: ctypes.CDLL, target: targets.Target) -> None:
+    if problem := library.kerasops_device_problem():
+        raise BuildError(
+            f"{target.title} cannot run here ({problem.decode()}). Update the NVIDIA driver, or "
+            "set CUDA_HOME to a toolkit that it supports and empty the folder "
+            f"{targets.cache_directory()}."
+        )
+    gpus.check_chosen()
 
 
 def _open(target: targets.Target) -> ctypes.CDLL:
@@ -70,5 +81,7 @@ def _open(target: targets.Target) -> ctypes.CDLL:
         return ctypes.CDLL(str(target.path))
     except OSError as error:
         raise BuildError(
-            f"{target.title} did not load ({error}). Delete {target.path} to build it again."
+            f"{target.title} did not load ({error}). If it was built elsewhere, delete "
+            f"{target.path} to build it here. If its file system forbids running code, set "
+            "KERASOPS_CACHE. If libstdc++ is too old, update that or set CXX to an older g++."
         ) from error
