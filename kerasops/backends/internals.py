@@ -29,6 +29,16 @@ def nested_layers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
+def build_at_init(layer: keras.Layer) -> None:
+    """Marks a layer without weights as built, unless a subclass has given it a `build`."""
+    layer._build_at_init()
+
+
+def set_direction(metric: keras.Metric, better: str) -> None:
+    """Tells callbacks such as `EarlyStopping` whether "up" or "down" is better."""
+    metric._direction = better
+
+
 def producer(tensor: keras.KerasTensor) -> tuple[keras.Operation, tuple, dict]:
     """The operation that made a tensor of a functional model, and that call's arguments."""
     operation, index, _ = tensor._keras_history
@@ -61,8 +71,12 @@ def in_jax_train_step() -> bool:
 
 
 def needs_standard_ops() -> bool:
-    """Whether `model.export` or `tf.data` is tracing. Neither sets a flag, hence the stack."""
-    tracers = ("keras.src.export.", "tensorflow.python.data.ops.structured_function")
+    """Whether one of these is tracing. None sets a flag, hence the stack."""
+    tracers = (
+        "keras.src.export.",
+        "tensorflow.python.data.ops.structured_function",  # `tf.data`
+        "tensorflow.python.ops.parallel_for.",  # `tf.vectorized_map`, which drops custom gradients
+    )
     return any(frame.f_globals.get("__name__", "").startswith(tracers) for frame in callers())
 
 

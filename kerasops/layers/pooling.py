@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from kerasops.backends import internals
 from kerasops.backends.base import Tensor
 from kerasops.layers.inputs import float_input
 from kerasops.ops.center_pool import center_pool
@@ -18,7 +19,7 @@ class _Pooling(keras.layers.Layer):
         super().__init__(**kwargs)
         self.data_format = checked_data_format(data_format)
         self.supports_masking = True
-        self.built = True
+        internals.build_at_init(self)
 
     def _listed(self, inputs: Any) -> Sequence[Any]:
         raise NotImplementedError

@@ -33,7 +33,7 @@ class Softmax(keras.layers.Layer):
         super().__init__(**kwargs)
         self.axis = checked_axes(axis)
         self.supports_masking = True
-        self.built = True
+        internals.build_at_init(self)
 
     # Keras would fill an argument named `mask` with the sequence mask, so `call` has another name.
     def __call__(self, inputs: Any, mask: Any = None, **kwargs: Any) -> Tensor:

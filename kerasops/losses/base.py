@@ -19,6 +19,15 @@ class CriterionLoss(keras.losses.Loss):
         self.criterion = criterion
         self._saved_dtype = None if dtype is None else self.dtype
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.call is not CriterionLoss.call and cls.__call__ is CriterionLoss.__call__:
+            raise TypeError(
+                f"`{cls.__name__}.call` would never run, since a kerasops loss reduces within its "
+                "kernel. Override `__call__`, or subclass `keras.losses.Loss` and call the "
+                "function in `kerasops.ops` from there."
+            )
+
     def __getattr__(self, name: str) -> Any:
         """The options read as attributes, as in Keras's losses."""
         options = self._options()
@@ -35,6 +44,11 @@ class CriterionLoss(keras.losses.Loss):
     # Keras's own `__call__` would round labels and predictions to the loss's dtype.
     @backend.as_written
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        if isinstance(y_pred, keras.KerasTensor):
+            raise TypeError(
+                f"`{type(self).__name__}` needs values. Received: a KerasTensor. Within a "
+                "functional model, call the loss's function in `kerasops.ops`."
+            )
         mask = internals.get_keras_mask(y_pred)
         given = (y_true, y_pred, sample_weight, mask)
         return dispatch.prepare_and_run(

@@ -6,13 +6,13 @@ import keras
 from keras import ops
 
 from kerasops.backends import backend, internals
-from kerasops.backends.base import Tensor
+from kerasops.metrics.base import WideMean
 from kerasops.ops.common.loss import prepare
 from kerasops.ops.margin_ranking import PairOrder
 
 
 @keras.saving.register_keras_serializable("kerasops")
-class PairwiseAccuracy(keras.metrics.Metric):
+class PairwiseAccuracy(WideMean):
     """The share of pairs whose scores are in the order that the label asks for.
 
     It takes the inputs of `kerasops.losses.MarginRanking`: `y_pred` of shape `(..., 2)`, and labels
@@ -21,7 +21,7 @@ class PairwiseAccuracy(keras.metrics.Metric):
 
     Args:
         name: The metric's name.
-        dtype: The type of the result.
+        dtype: `"float64"` makes the sums and the result float64. They are otherwise float32.
 
     Example:
 
@@ -32,12 +32,7 @@ class PairwiseAccuracy(keras.metrics.Metric):
     """
 
     def __init__(self, name: str | None = "pairwise_accuracy", dtype: Any = None) -> None:
-        super().__init__(name=name, dtype=dtype)
-        self._direction = "up"  # Lets callbacks such as `EarlyStopping` find their mode.
-        # A 16-bit sum would stop growing after a few hundred pairs.
-        self._sum_type = "float64" if self.dtype == "float64" else "float32"
-        self.total = self.add_variable((), "zeros", self._sum_type, name="total")
-        self.count = self.add_variable((), "zeros", self._sum_type, name="count")
+        super().__init__(name, dtype, better="up")
 
     @backend.as_written
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
@@ -46,8 +41,4 @@ class PairwiseAccuracy(keras.metrics.Metric):
             PairOrder(), y_true, y_pred, sample_weight, mask, "mean_with_sample_weight"
         )
         credits, count = op.losses_and_count(inputs)
-        self.total.assign_add(ops.cast(ops.sum(credits), self._sum_type))
-        self.count.assign_add(ops.cast(count, self._sum_type))
-
-    def result(self) -> Tensor:
-        return ops.cast(ops.divide_no_nan(self.total, self.count), self.dtype)
+        self.add_sums(ops.sum(credits), count)

@@ -8,6 +8,7 @@ from keras import ops
 
 from kerasops.backends import backend, internals
 from kerasops.backends.base import Tensor
+from kerasops.metrics.base import WideMean
 from kerasops.ops import token_scores
 from kerasops.ops.common import arguments, dispatch
 from kerasops.ops.common.logits import carried_logits
@@ -16,7 +17,7 @@ from kerasops.ops.cross_entropy import CrossEntropy
 
 
 @keras.saving.register_keras_serializable("kerasops")
-class Perplexity(keras.metrics.Mean):
+class Perplexity(WideMean):
     """`exp` of the mean over tokens of `-log softmax(logits)[label]`.
 
     The mean leaves out tokens that are ignored, masked or of weight 0, and spans all batches, so
@@ -28,7 +29,7 @@ class Perplexity(keras.metrics.Mean):
         from_logits: Whether `y_pred` is logits or probabilities. None means logits, or the output
             of a softmax layer; other probabilities then raise, or in a graph give NaN.
         name: The metric's name.
-        dtype: The type of its sums.
+        dtype: `"float64"` makes the sums and the result float64. They are otherwise float32.
 
     Example:
 
@@ -44,11 +45,10 @@ class Perplexity(keras.metrics.Mean):
         name: str = "perplexity",
         dtype: Any = None,
     ) -> None:
-        super().__init__(name=name, dtype=dtype)
+        super().__init__(name, dtype, better="down")
         self._criterion = CrossEntropy(0.0, ignore_class, None, None, 0.0, -1)
         self.ignore_class = self._criterion.ignore_class
         self.from_logits = None if from_logits is None else bool(from_logits)
-        self._direction = "down"  # For callbacks that monitor it with `mode="auto"`.
 
     @backend.as_written
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
@@ -66,8 +66,7 @@ class Perplexity(keras.metrics.Mean):
         if self.from_logits is None and carried_logits(output) is None:
             total = _unless_probabilities(total, logits)
         _, weights = token_scores.labels_and_weights(op.sort_rows(inputs), logits)
-        self.total.assign_add(ops.cast(total, self.dtype))
-        self.count.assign_add(ops.cast(ops.sum(weights), self.dtype))
+        self.add_sums(total, ops.sum(weights))
 
     def result(self) -> Tensor:
         return ops.exp(super().result())
