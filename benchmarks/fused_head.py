@@ -13,7 +13,7 @@ import keras
 from keras import ops
 
 import kerasops
-from benchmarks.interfaces import BACKEND, INTERFACES, make_step
+from benchmarks.interfaces import BACKEND, INTERFACES, forget_compiled, make_step
 from benchmarks.jobs import Input, class_ids
 from benchmarks.run import relative_error
 from benchmarks.timing import seconds_per_call
@@ -77,6 +77,7 @@ def kernel_of(width: int, classes: int, tied: bool, dtype: str) -> Any:
 
 def time_shape(rows: int, width: int, classes: int, target: float, options: Any) -> None:
     tied, dtype, usual = not options.dense, options.dtype, INTERFACES[BACKEND][0]
+    forget_compiled()
     calls = 8 if rows * width * classes < 1e12 else 2
     hidden = Input((rows, width), dtype).make(0)
     labels = class_ids((rows,), classes).make(2)

@@ -33,6 +33,14 @@ def make_step(
     return maker(function, inputs, varied, upstream, interface)
 
 
+def forget_compiled() -> None:
+    """`torch.compile` gives up on a function after a few shapes."""
+    if BACKEND == "torch":
+        import torch
+
+        torch.compiler.reset()
+
+
 def peak_bytes_above(run: Callable[[], object]) -> int:
     """The most that `run` adds to the GPU memory in use, on torch or TensorFlow."""
     if BACKEND == "torch":
@@ -55,12 +63,11 @@ def _on_torch(function: Any, inputs: Any, varied: Any, upstream: Any, interface:
 
     leaves = [inputs[name].requires_grad_() for name in varied]
     if interface == "compile":
-        torch.compiler.reset()
         function = torch.compile(function, dynamic=False)
 
     def run() -> list[Any]:
         value = function(**inputs)
-        return [value, *torch.autograd.grad(value, leaves, upstream)]
+        return [value, *(torch.autograd.grad(value, leaves, upstream) if leaves else ())]
 
     return Step(run, lambda _: torch.cuda.synchronize(), lambda: peak_bytes_above(run))
 
@@ -73,11 +80,14 @@ def _on_tensorflow(function: Any, inputs: Any, varied: Any, upstream: Any, inter
         with tf.GradientTape() as tape:
             tape.watch(leaves)
             value = function(**inputs)
-        return [value, *tape.gradient(value, leaves, upstream)]
+        return [value, *(tape.gradient(value, leaves, upstream) if leaves else ())]
 
-    traced = step if interface == "eager" else tf.function(step, jit_compile=interface == "xla")
     # TensorFlow keeps int32 on the host, and would copy it for each call.
     inputs = {n: tf.cast(x, tf.int64) if x.dtype == tf.int32 else x for n, x in inputs.items()}
+    traced = step
+    if interface != "eager":  # A concrete function spares each call the search for its trace.
+        traced = tf.function(step, jit_compile=interface == "xla")
+        traced = traced.get_concrete_function(inputs, upstream)
 
     def run() -> list[Any]:
         return traced(inputs, upstream)

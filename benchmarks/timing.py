@@ -12,16 +12,19 @@ CALLS = 20
 
 
 def seconds_per_call(
-    run: Callable[[], Any], wait: Callable[[Any], object], calls: int = CALLS
+    run: Callable[[], Any],
+    wait: Callable[[Any], object],
+    calls: int = CALLS,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> float:
     """The median of at least 3 rounds of calls between synchronisations, after one to warm up."""
     rounds: list[float] = []
-    while len(rounds) < 4 or sum(rounds[1:]) < 0.1:
-        start = time.perf_counter()
+    while len(rounds) < 4 or sum(rounds[1:]) < 0.05:
+        start = clock()
         for _ in range(calls - 1):
             run()
         wait(run())
-        rounds.append(time.perf_counter() - start)
+        rounds.append(clock() - start)
     return statistics.median(rounds[1:]) / calls
 
 

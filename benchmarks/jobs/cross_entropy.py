@@ -3,7 +3,7 @@ from typing import Any
 import keras
 
 import kerasops
-from benchmarks.jobs import Input, Job, class_ids
+from benchmarks.jobs import Input, Job, class_ids, sized
 
 
 def job(
@@ -29,13 +29,49 @@ def job(
     if "label_smoothing" not in options:
         peers["Keras"] = lambda logits, labels: stock(labels, logits)
     return Job(
-        " ".join(["cross-entropy", dtype, "x".join(map(str, shape)), *options]),
+        " ".join(["cross-entropy", dtype, sized(shape, axis), *options]),
         inputs,
         ("logits",),
         2 * inputs["logits"].bytes + inputs["labels"].bytes,
         target,
         lambda logits, labels: ours(labels, logits),
         peers,
+    )
+
+
+def weighted_job(shape: tuple[int, ...], dtype: str, target: float, soft: bool) -> Job:
+    """With sample weights, and if `soft` with probabilities for labels."""
+    *rows, classes = shape
+    soft_labels = Input(shape, dtype, lambda u: u * (2 / classes))
+    inputs = {
+        "logits": Input(shape, dtype),
+        "labels": soft_labels if soft else class_ids(tuple(rows), classes),
+        "weights": Input(tuple(rows), draw=lambda u: u + 0.5),
+    }
+    ours = kerasops.losses.SoftmaxCrossEntropy()
+    kind = (
+        keras.losses.CategoricalCrossentropy if soft else keras.losses.SparseCategoricalCrossentropy
+    )
+    stock = kind(from_logits=True)
+
+    def with_torch(logits: Any, labels: Any, weights: Any) -> Any:
+        import torch
+
+        return (
+            torch.nn.functional.cross_entropy(logits, labels, reduction="none") * weights
+        ).mean()
+
+    return Job(
+        f"cross-entropy {dtype} {sized(shape)} weights{' probabilities' * soft}",
+        inputs,
+        ("logits",),
+        inputs["logits"].bytes + sum(x.bytes for x in inputs.values()),
+        target,
+        lambda logits, labels, weights: ours(labels, logits, weights),
+        {
+            "torch:F.cross_entropy": with_torch,
+            "Keras": lambda logits, labels, weights: stock(labels, logits, weights),
+        },
     )
 
 

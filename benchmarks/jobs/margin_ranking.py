@@ -17,7 +17,7 @@ def with_torch(x1: Any, x2: Any, labels: Any, reduction: str = "none") -> Any:
 
 
 def with_keras(x1: Any, x2: Any, labels: Any) -> Any:
-    return ops.relu(1 - labels * (x1 - x2))
+    return ops.relu(1 - labels * ops.cast(x1 - x2, "float32"))
 
 
 def job(pairs: int, dtype: str, target: float | None) -> Job:

@@ -3,7 +3,7 @@ from typing import Any
 from keras import ops
 
 import kerasops
-from benchmarks.jobs import Input, Job, class_ids
+from benchmarks.jobs import Input, Job, class_ids, sized
 
 
 def job(
@@ -27,7 +27,7 @@ def job(
 
     peers = {"torch:F.multi_margin_loss": with_torch} if len(shape) == 2 else {}
     return Job(
-        " ".join(["multi-margin", dtype, "x".join(map(str, shape)), *options]),
+        " ".join(["multi-margin", dtype, sized(shape, axis), *options]),
         inputs,
         ("scores",),
         2 * inputs["scores"].bytes + inputs["labels"].bytes,

@@ -58,21 +58,27 @@ def corner_job(
 
 
 def pair_job(
-    name: str, x: Input, layer: keras.Layer, peers: dict[str, Callable[[Any, Any], Any]]
+    name: str,
+    x: Input,
+    layer: keras.Layer,
+    target: float,
+    peers: dict[str, Callable[[Any, Any], Any]],
 ) -> Job:
     return Job(
         f"{name} {x.dtype} {'x'.join(map(str, x.shape))} {layer.data_format}",
         {"a": x, "b": x},
         ("a", "b"),
         6 * x.bytes,
-        1.25,
+        target,
         lambda a, b: layer([a, b]),
         peers,
         upstream=x,
     )
 
 
-def top_left_job(dtype: str, data_format: str) -> Job:
+def top_left_job(
+    dtype: str, data_format: str, shape: tuple[int, ...] = MAPS, target: float = 1.25
+) -> Job:
     axis = HEIGHT_AXIS[data_format]
 
     def peer(scan: Scan) -> Callable[[Any, Any], Any]:
@@ -80,17 +86,19 @@ def top_left_job(dtype: str, data_format: str) -> Job:
 
     layer = kerasops.layers.CornerPooling2D("top_left", data_format, dtype=dtype)
     peers = {name: peer(scan) for name, scan in SCANS.items()}
-    return pair_job("corner pool top_left", Input(MAPS, dtype), layer, peers)
+    return pair_job("corner pool top_left", Input(shape, dtype), layer, target, peers)
 
 
-def center_job(dtype: str, data_format: str) -> Job:
+def center_job(
+    dtype: str, data_format: str, shape: tuple[int, ...] = MAPS, target: float = 1.25
+) -> Job:
     axis = HEIGHT_AXIS[data_format]
 
     def with_keras(a: Any, b: Any) -> Any:
         return keras.ops.max(a, axis, keepdims=True) + keras.ops.max(b, axis + 1, keepdims=True)
 
     layer = kerasops.layers.CenterPooling2D(data_format, dtype=dtype)
-    return pair_job("center pool", Input(MAPS, dtype), layer, {"keras.ops": with_keras})
+    return pair_job("center pool", Input(shape, dtype), layer, target, {"keras.ops": with_keras})
 
 
 JOBS = [

@@ -3,7 +3,7 @@ from typing import Any
 import keras
 
 import kerasops
-from benchmarks.jobs import Input, Job
+from benchmarks.jobs import Input, Job, sized
 
 
 def job(
@@ -22,10 +22,10 @@ def job(
         return (x if mask is None else x.masked_fill(~mask, float("-inf"))).softmax(axis)
 
     return Job(
-        f"softmax {dtype} {'x'.join(map(str, shape))}{' masked' if mask else ''}",
+        f"softmax {dtype} {sized(shape, axis)}{' masked' if mask else ''}",
         inputs,
         ("x",),
-        5 * x.bytes,
+        4 * x.bytes + sum(each.bytes for each in inputs.values()),
         target,
         lambda x, mask=None: ours(x, mask=mask),
         {"torch:torch.softmax": with_torch, "Keras": lambda x, mask=None: stock(x, mask=mask)},
