@@ -62,7 +62,16 @@ def load(source: Path, framework: Framework) -> None:
 
 
 def kernel_launches() -> int:
-    """How many kernel calls this process has made. A replayed CUDA graph makes none."""
+    """How many kernel calls this process has made. A replayed CUDA graph makes none.
+
+    Example:
+
+    >>> before = kerasops.kernel_launches()
+    >>> with kerasops.kernel_mode("off"):
+    ...     y = kerasops.ops.softmax([1.0, 2.0])
+    >>> kerasops.kernel_launches() - before
+    0
+    """
     return sum(library.kerasops_launches() for library in list(_libraries.values()))
 
 
