@@ -40,5 +40,5 @@ class PairwiseAccuracy(WideMean):
         op, inputs = prepare(
             PairOrder(), y_true, y_pred, sample_weight, mask, "mean_with_sample_weight"
         )
-        credits, count = op.losses_and_count(inputs)
+        credits, count = backend.enclose(op.losses_and_count, inputs)
         self.add_sums(ops.sum(credits), count)

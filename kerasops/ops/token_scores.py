@@ -1,5 +1,6 @@
 """What accuracy and perplexity need to know of each token."""
 
+import functools
 import math
 from typing import Any
 
@@ -35,11 +36,15 @@ def of_logits(
 ) -> Tensors:
     """Each token's `SCORES`, and its `labels` and `weights` as in `labels_and_weights`."""
     op, inputs = prepare_tokens(criterion, labels, output, sample_weight, softmax)
+    return backend.enclose(functools.partial(_scored_tokens, op, criterion.softcap), inputs)
+
+
+def _scored_tokens(op: LossOp, softcap: float | None, inputs: Tensors) -> Tensors:
     logits, rows = inputs["predictions"], op.sort_rows(inputs)
     labels, weights = labels_and_weights(rows, logits)
     matrix = backend.reshape(logits, [-1, ops.shape(logits)[-1]])
     matrix = arguments.as_type(matrix, backend.dtype(weights))
-    scores = score(backend.reshape(labels, [-1]), matrix, criterion.softcap)
+    scores = score(backend.reshape(labels, [-1]), matrix, softcap)
     flaw = flaws(rows, weights)
     scores = {name: backend.reshape(x, ops.shape(labels)) + flaw for name, x in scores.items()}
     return {**scores, "labels": labels, "weights": weights}
