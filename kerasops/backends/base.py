@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -81,6 +82,10 @@ class Backend:
     def take_along_axis(self, tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
         """For indices that are in range, and match the tensor on the other axes."""
         return keras.ops.take_along_axis(tensor, indices, axis)
+
+    def split(self, tensor: Tensor, sizes: Sequence[int], axis: int) -> Sequence[Tensor]:
+        """Its gradient is one concatenation, where each slice's would be as large as the tensor."""
+        return keras.ops.split(tensor, np.cumsum(sizes[:-1]).tolist(), axis)
 
     def squeeze(self, tensor: Tensor, axis: int) -> Tensor:
         """Keeps 64-bit types, as `reshape` does."""
@@ -199,18 +204,25 @@ def take_reusable(saved: Tensors) -> Tensors:
     return {name: saved.pop(name) for name in list(saved) if name.startswith(REUSE)}
 
 
+# Keras has one setting for all threads, so the last to leave restores what the first one found.
+_x64_modes: list[str] = []
+_x64_lock = threading.Lock()
+
+
 @contextlib.contextmanager
-def explicit_x64() -> Iterator[None]:
+def explicit_x64(lock: Any = _x64_lock) -> Iterator[None]:
     """Stops Keras from narrowing 64-bit tensors, which it does since 3.16."""
     if not hasattr(keras.config, "x64_mode"):
         yield
         return
-    previous = keras.config.x64_mode()
-    keras.config.set_x64_mode("explicit_x64")
+    with lock:
+        _x64_modes.append(keras.config.x64_mode())
+        keras.config.set_x64_mode("explicit_x64")
     try:
         yield
     finally:
-        keras.config.set_x64_mode(previous)
+        with lock:
+            keras.config.set_x64_mode(_x64_modes.pop())
 
 
 def raise_first_bad_label(labels: np.ndarray, bad: np.ndarray, message: str) -> None:

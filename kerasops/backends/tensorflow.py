@@ -79,6 +79,9 @@ class TensorFlowBackend(base.Backend):
         stacked = tf.concat([tensor[None], tf.zeros([0, *shape], tensor.dtype)], 0)
         return tf.reshape(stacked, list(shape))
 
+    def split(self, tensor: Tensor, sizes: Sequence[int], axis: int) -> Sequence[Tensor]:
+        return tf.split(tensor, sizes, axis)  # Keras's hides the sizes from shape inference.
+
     def squeeze(self, tensor: Tensor, axis: int) -> Tensor:
         return tf.squeeze(tensor, axis)  # Keras's refuses an axis of unknown size.
 

@@ -144,6 +144,9 @@ class TorchBackend(base.Backend):
     def take_along_axis(self, tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
         return tensor.gather(axis, indices.long())  # Keras's does not export to ONNX.
 
+    def split(self, tensor: Tensor, sizes: Sequence[int], axis: int) -> Sequence[Tensor]:
+        return tensor.split(sizes, axis)  # Keras's waits for the device.
+
     def squeeze(self, tensor: Tensor, axis: int) -> Tensor:
         return tensor.squeeze(axis)
 
@@ -162,6 +165,8 @@ class TorchBackend(base.Backend):
         return _to_numpy(tensor)
 
     def keep_float64(self) -> contextlib.AbstractContextManager[None]:
+        if torch.compiler.is_compiling():  # It cannot trace a lock.
+            return base.explicit_x64(contextlib.nullcontext())
         return base.explicit_x64()
 
     def raise_on_bad_labels(self, labels: Tensor, bad: Tensor, message: str) -> Tensor:
