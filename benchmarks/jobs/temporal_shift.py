@@ -5,6 +5,7 @@ from keras import ops
 
 import kerasops
 from benchmarks.jobs import Input, Job
+from kerasops.backends import backend
 
 SEGMENTS = 8
 
@@ -13,19 +14,20 @@ def job(shape: tuple[int, ...], dtype: str, data_format: str, target: float | No
     x = Input(shape, dtype)
     axis = 2 if data_format == "channels_first" else 4
     fold = shape[axis - 1] // 4
+    sizes = [fold, fold, shape[axis - 1] - 2 * fold]
 
     def with_torch(x: Any) -> Any:
         import torch
 
         clips = x.view(-1, SEGMENTS, *shape[1:])
-        past, future, rest = clips.split([fold, fold, shape[axis - 1] - 2 * fold], axis)
+        past, future, rest = clips.split(sizes, axis)
         zeros = torch.zeros_like(past[:, :1])
         moved = [torch.cat([zeros, past[:, :-1]], 1), torch.cat([future[:, 1:], zeros], 1)]
         return torch.cat([*moved, rest], axis).view(shape)
 
     def with_keras(x: Any) -> Any:
         clips = ops.reshape(x, (-1, SEGMENTS, *shape[1:]))
-        past, future, rest = ops.split(clips, [fold, 2 * fold], axis)
+        past, future, rest = backend.split(clips, sizes, axis)
         zeros = ops.zeros_like(past[:, :1])
         past = ops.concatenate([zeros, past[:, :-1]], 1)
         future = ops.concatenate([future[:, 1:], zeros], 1)
