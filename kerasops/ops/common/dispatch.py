@@ -1,7 +1,9 @@
 """Chooses between an op's kernels and its fallback."""
 
+import contextlib
+import contextvars
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from kerasops import settings
@@ -15,6 +17,17 @@ _MAX_PREPARED = 512
 _prepared: dict[Hashable, tuple[Op, list[tuple[str, int]], Tensors]] = {}
 _load_failures: dict[str, str | None] = {}
 _warned = False
+_shapes_only = contextvars.ContextVar("shapes_only", default=False)
+
+
+@contextlib.contextmanager
+def shapes_only() -> Iterator[None]:
+    """Makes this thread alone take the fallbacks, for a trace that needs no kernel built."""
+    token = _shapes_only.set(True)
+    try:
+        yield
+    finally:
+        _shapes_only.reset(token)
 
 
 def run(op: Op, inputs: Tensors) -> Tensor:
@@ -60,7 +73,11 @@ def use_kernels(source: str, tensor: Tensor) -> bool:
     """Whether to call the kernels of `source` on this tensor. If so, they are loaded."""
     backend.note_trace()
     mode = settings.current.mode
-    if mode == "off" or backend.dtype(tensor) == "float64":
+    if (
+        mode == "off"
+        or backend.dtype(tensor) == "float64"
+        or backend.call_untraced(_is_shapes_only)
+    ):
         return False
     obstacle = backend.obstacle(tensor) or backend.call_untraced(_load_failure, source)
     if obstacle and obstacle != PORTABLE and mode == "require":
@@ -69,6 +86,10 @@ def use_kernels(source: str, tensor: Tensor) -> bool:
             "The mode 'auto' would fall back to `keras.ops`."
         )
     return obstacle is None
+
+
+def _is_shapes_only() -> bool:
+    return _shapes_only.get()
 
 
 def _load_failure(source: str) -> str | None:

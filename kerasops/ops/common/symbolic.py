@@ -8,9 +8,9 @@ from typing import Any, ParamSpec
 import keras
 import numpy as np
 
-from kerasops import settings
 from kerasops.backends import backend
 from kerasops.backends.base import Tensor
+from kerasops.ops.common import dispatch
 from kerasops.ops.common.layout import checked_data_format
 
 _Parameters = ParamSpec("_Parameters")
@@ -45,11 +45,8 @@ class Function(keras.Operation):
 
         traced = keras.Operation(name=self.function)
         traced.call = call
-        mode, settings.current.mode = settings.current.mode, "off"
-        try:
+        with dispatch.shapes_only():
             return traced.compute_output_spec(*filter(_is_symbolic, leaves))
-        finally:
-            settings.current.mode = mode
 
     def get_config(self) -> dict[str, Any]:
         return {"function": self.function, "name": self.name}
