@@ -1,5 +1,6 @@
 """Runs one function, and its gradient, through each interface of the current backend."""
 
+import collections
 import contextlib
 import os
 import subprocess
@@ -22,6 +23,8 @@ INTERFACES = {
 }.get(BACKEND, ["eager"])
 TRACED = {"torch": ["compile"], "tensorflow": ["graph", "xla"], "jax": ["jit"]}.get(BACKEND, [])
 TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
+# What the running test has checked, and how often. conftest.py reports the sums.
+tally = collections.Counter()
 
 if BACKEND == "torch":
     import torch
@@ -56,6 +59,14 @@ def expect_launches(expected=ON_KERNELS):
     assert (kerasops.kernel_launches() > before) == expected
 
 
+@contextlib.contextmanager
+def counted(what):
+    """Tallies one success, under the path that it took."""
+    before = kerasops.kernel_launches()
+    yield
+    tally[f"{what} on {'kernels' if kerasops.kernel_launches() > before else 'the fallback'}"] += 1
+
+
 def evaluate(function, arrays, interface=INTERFACES[0]):
     """`function(**arrays)`, with no gradient."""
     return differentiate(function, arrays, (), None, interface)[0]
@@ -63,9 +74,9 @@ def evaluate(function, arrays, interface=INTERFACES[0]):
 
 def differentiate(function, arrays, names, upstream, interface=INTERFACES[0]):
     """`function(**arrays)` and the gradients of the named inputs, as NumPy arrays."""
-    run = {"torch": _on_torch, "tensorflow": _on_tensorflow, "jax": _on_jax}[BACKEND]
     inputs = {name: tensor(array) for name, array in arrays.items()}
-    value, gradients = run(function, inputs, names, tensor(upstream) if names else None, interface)
+    upstream = tensor(upstream) if names else ()
+    value, gradients = make_step(function, names, interface)(inputs, upstream)
     for name, array in arrays.items():
         if array.dtype.name in TYPES:
             after, before = to_numpy(inputs[name]).astype("f"), array.astype("f")
@@ -73,7 +84,13 @@ def differentiate(function, arrays, names, upstream, interface=INTERFACES[0]):
     return to_numpy(value), dict(zip(names, map(to_numpy, gradients), strict=True))
 
 
-def _on_torch(function, inputs, names, upstream, interface):
+def make_step(function, names, interface=INTERFACES[0]):
+    """From a dict of tensors and an upstream gradient to the value and a list of gradients."""
+    make = {"torch": _on_torch, "tensorflow": _on_tensorflow, "jax": _on_jax}[BACKEND]
+    return make(function, names, interface)
+
+
+def _on_torch(function, names, interface):
     def relaid(x):
         if interface == "strided":
             return torch.stack([x, x], -1)[..., 1]
@@ -81,41 +98,43 @@ def _on_torch(function, inputs, names, upstream, interface):
             return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
         return x
 
-    inputs = {name: relaid(x).requires_grad_(name in names) for name, x in inputs.items()}
     if interface == "compile":
         torch.compiler.reset()
         # Inductor would spend minutes on C++ for the fallbacks.
         function = torch.compile(
             function, fullgraph=True, backend="inductor" if ON_KERNELS else "aot_eager"
         )
-    value = function(**inputs)
-    varied = [inputs[name] for name in names]
-    return value, torch.autograd.grad(value, varied, relaid(upstream)) if names else []
+
+    def step(inputs, upstream):
+        inputs = {n: relaid(x).detach().requires_grad_(n in names) for n, x in inputs.items()}
+        value = function(**inputs)
+        varied = [inputs[name] for name in names]
+        return value, torch.autograd.grad(value, varied, relaid(upstream)) if names else []
+
+    return step
 
 
-def _on_tensorflow(function, inputs, names, upstream, interface):
+def _on_tensorflow(function, names, interface):
     def step(inputs, upstream):
         varied = [inputs[name] for name in names]
         with tf.GradientTape() as tape:
             tape.watch(varied)
             value = function(**inputs)
-        return value, tape.gradient(value, varied, upstream) if names else []
+        gradients = tape.gradient(value, varied, upstream) if names else []
+        return value, [tf.convert_to_tensor(gradient) for gradient in gradients]
 
     def spec(x):
-        hide = interface.endswith("unsized") and x.shape.rank
-        return tf.TensorSpec([None, *x.shape[1:]] if hide else x.shape, x.dtype)
+        return tf.TensorSpec([None, *x.shape[1:]] if x.shape.rank else [], x.dtype)
 
-    arguments = [inputs, upstream if names else ()]
-    if interface != "eager":
-        signature = tf.nest.map_structure(spec, arguments)
-        step = tf.function(
-            step, signature, autograph=False, jit_compile=interface.startswith("xla")
-        )
-    value, gradients = step(*arguments)
-    return value, [tf.convert_to_tensor(gradient) for gradient in gradients]
+    traced = tf.function(step, autograph=False, jit_compile=interface.startswith("xla"))
+
+    def unsized(*arguments):
+        return traced.get_concrete_function(*tf.nest.map_structure(spec, arguments))(*arguments)
+
+    return step if interface == "eager" else unsized if interface.endswith("unsized") else traced
 
 
-def _on_jax(function, inputs, names, upstream, interface):
+def _on_jax(function, names, interface):
     def step(inputs, upstream):
         if not names:
             return function(**inputs), []
@@ -125,7 +144,7 @@ def _on_jax(function, inputs, names, upstream, interface):
         )
         return value, pull_back(upstream)
 
-    return (jax.jit(step) if interface == "jit" else step)(inputs, upstream)
+    return jax.jit(step) if interface == "jit" else step
 
 
 def python(*arguments, check=True, **environment):

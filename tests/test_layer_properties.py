@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests import harness, test_suite
 from tests.cases import center_pool, corner_pool, cummax, softmax, temporal_shift
-from tests.test_loss_properties import EXAMPLES, INTERFACES, draw_shape, one_of
+from tests.test_loss_properties import check_drawn, draw_shape, one_of, where_quick
 
 TYPES = one_of([*harness.TYPES])
 # Often whole 16-byte packs, which take other kernels.
@@ -68,7 +68,23 @@ def draw_temporal_shift(draw):
     "draw_case",
     [draw_softmax, draw_cummax, draw_corner_pool, draw_center_pool, draw_temporal_shift],
 )
-@hypothesis.settings(max_examples=EXAMPLES, phases=[hypothesis.Phase.generate])
 @hypothesis.given(data=st.data())
 def test_drawn_cases(draw_case, data):
-    test_suite.test_value_and_gradients(draw_case(data.draw), data.draw(one_of(INTERFACES)))
+    check_drawn(draw_case, data.draw)
+
+
+@where_quick
+@pytest.mark.parametrize(
+    "case",
+    [
+        softmax.case((2, 70_000), "float16"),
+        softmax.case((70_000, 2), "float16", axis=0, logarithm=True),
+        cummax.case((2, 70_000), 1, "float16"),
+        corner_pool.pair_case((1, 70_000, 2, 1), "top_left", "channels_last", "float16"),
+        center_pool.case((1, 70_000, 2, 1), dtype="float16"),
+        center_pool.case((1, 1, 2, 70_000), True, "float16"),
+    ],
+    ids=lambda case: case.name,
+)
+def test_float16_beyond_its_range_of_counts(case):
+    test_suite.test_value_and_gradients(case, harness.INTERFACES[0])

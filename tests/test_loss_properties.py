@@ -25,9 +25,14 @@ from tests.cases.losses import REDUCTIONS
 one_of = st.sampled_from
 INTERFACES = [name for name in harness.INTERFACES if name not in ("compile", "xla-unsized")]
 INTERFACES = ["jit"] if harness.BACKEND == "jax" else INTERFACES
-# Elsewhere than on torch, each example costs a compilation.
-EXAMPLES = hypothesis.settings().max_examples // (1 if harness.BACKEND == "torch" else 3)
 MARGINS = one_of([1.0, 0.0, 0.25, -0.5])
+
+
+def check_drawn(draw_case, draw):
+    case = draw_case(draw)
+    hypothesis.note(case.name)
+    with harness.counted("drawn cases"):
+        test_suite.test_value_and_gradients(case, draw(one_of(INTERFACES)))
 
 
 def draw_shape(draw, longest=20_000, last=False):
@@ -140,12 +145,9 @@ def draw_pairwise_hinge(draw):
         draw_pairwise_hinge,
     ],
 )
-@hypothesis.settings(max_examples=EXAMPLES, phases=[hypothesis.Phase.generate])
 @hypothesis.given(data=st.data())
 def test_drawn_case(draw_case, data):
-    case = draw_case(data.draw)
-    hypothesis.note(case.name)
-    test_suite.test_value_and_gradients(case, data.draw(one_of(INTERFACES)))
+    check_drawn(draw_case, data.draw)
 
 
 # From a shape and what all cases take to a case of each loss.
@@ -159,8 +161,10 @@ MAKERS = {
     "pairwise_hinge": list_hinge.grade_case,
 }
 each_loss = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
-# The arithmetic is the same on every backend, and torch needs no compilation.
-on_torch = pytest.mark.backend("torch")
+# On the fallback the other backends would take too long over their compilations.
+where_quick = pytest.mark.skipif(
+    harness.BACKEND != "torch" and not harness.ON_KERNELS, reason="slow on this fallback"
+)
 
 
 def edited(case, edit):
@@ -172,25 +176,27 @@ def edited(case, edit):
     return dataclasses.replace(case, inputs=inputs)
 
 
-@on_torch
+@where_quick
 @each_loss
 @pytest.mark.parametrize("dtype", harness.TYPES)
 def test_denormal_scores(make, dtype):
     tiny = float(ml_dtypes.finfo(harness.TYPES[dtype]).smallest_normal) / 8
     case = edited(make((9, 40), dtype), lambda scores: scores * tiny)
-    test_suite.test_value_and_gradients(case, "eager")
+    test_suite.test_value_and_gradients(case, harness.INTERFACES[0])
 
 
-@on_torch
+@where_quick
 @each_loss
 def test_float16_maximum(make):
     def saturate(scores):
         return np.where(np.abs(scores) > 2, np.sign(scores) * 65504, scores)
 
-    test_suite.test_value_and_gradients(edited(make((9, 40), "float16"), saturate), "eager")
+    test_suite.test_value_and_gradients(
+        edited(make((9, 40), "float16"), saturate), harness.INTERFACES[0]
+    )
 
 
-@on_torch
+@where_quick
 @each_loss
 @pytest.mark.parametrize("shape", [(70_000, 3), (8, 70_000)])
 def test_float16_beyond_its_range_of_counts_with_a_loss_scale(make, shape):
@@ -201,10 +207,10 @@ def test_float16_beyond_its_range_of_counts_with_a_loss_scale(make, shape):
         shape = (700, 100)  # As many items; the oracle could not hold the pairs of one such list.
     elif shape[1] > 3 and make is half_squared_error.case:
         shape = (32, 70_000)  # With fewer rows, the scaled gradient would overflow.
-    test_suite.test_value_and_gradients(make(shape, "float16", **options), "eager")
+    test_suite.test_value_and_gradients(make(shape, "float16", **options), harness.INTERFACES[0])
 
 
-@on_torch
+@where_quick
 @pytest.mark.parametrize("dtype", harness.TYPES)
 @pytest.mark.parametrize("finite", [True, False])
 @pytest.mark.parametrize(
@@ -241,7 +247,7 @@ def test_same_bits_on_every_run(make):
     assert len(runs) == 1
 
 
-@on_torch
+@pytest.mark.backend("torch")
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("make", "length", "usual", "last"),

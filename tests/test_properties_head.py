@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import harness
@@ -129,11 +129,13 @@ def problems(draw):
     return arrays, options, np.asarray(upstream, "float32")
 
 
-# A case costs several times what one of a plain loss does, and JAX compiles each.
-@settings(max_examples=settings.default.max_examples * (1 if harness.BACKEND == "jax" else 2) // 3)
 @given(problems(), st.sampled_from(INTERFACES))
 def test_drawn_problems(drawn, interface):
-    arrays, options, upstream = drawn
+    with harness.counted("drawn cases"):
+        check_drawn(*drawn, interface)
+
+
+def check_drawn(arrays, options, upstream, interface):
     names = [name for name in ("hidden", "kernel", "bias") if name in arrays]
     exact = {**arrays, "labels": arrays["labels"].astype(int)}
     value, expected = oracle(upstream, **exact, **options)

@@ -15,12 +15,34 @@ RELATIVE_ERROR = {"float32": 2e-5, "bfloat16": 2**-8, "float16": 2**-11 + 2e-5}
 ABSOLUTE_ERROR = 4e-6
 
 
-def all_cases():
+def shared_cases():
+    """Each case for the current path, after the name of its module."""
     for module in pkgutil.iter_modules(cases.__path__):
         for case in getattr(importlib.import_module(f"tests.cases.{module.name}"), "CASES", []):
             if harness.ON_KERNELS or not case.kernels_only:
-                for interface in harness.INTERFACES[: None if case.everywhere else 1]:
-                    yield pytest.param(case, interface, id=f"{module.name}-{case.name}-{interface}")
+                yield module.name, case
+
+
+def on_their_interfaces():
+    for module, case in shared_cases():
+        for interface in harness.INTERFACES[: None if case.everywhere else 1]:
+            yield pytest.param(case, interface, id=f"{module}-{case.name}-{interface}")
+
+
+def seeded(case, seed=0):
+    return np.random.default_rng(zlib.crc32(case.name.encode()) + seed)
+
+
+def widened(arrays):
+    """As an oracle takes them."""
+    return {
+        n: x.astype(np.float64) if x.dtype.name in harness.TYPES else x for n, x in arrays.items()
+    }
+
+
+def draw_upstream(case, rng, shape, dtype):
+    upstream = rng.standard_normal(shape) if shape else np.array(case.upstream)
+    return upstream.astype(harness.TYPES.get(dtype, dtype))
 
 
 def assert_close(actual, expected, dtype, name, rounded_before=False, absolute_error=0.0):
@@ -41,19 +63,15 @@ def assert_close(actual, expected, dtype, name, rounded_before=False, absolute_e
     )
 
 
-@pytest.mark.parametrize(("case", "interface"), list(all_cases()))
+@pytest.mark.parametrize(("case", "interface"), list(on_their_interfaces()))
 def test_value_and_gradients(case, interface):
-    rng = np.random.default_rng(zlib.crc32(case.name.encode()))
+    rng = seeded(case)
     arrays = case.inputs(rng)
     result_type = case.result_type or next(iter(arrays.values())).dtype.name
-    exact = {
-        n: x.astype(np.float64) if x.dtype.name in harness.TYPES else x for n, x in arrays.items()
-    }
     with np.errstate(all="ignore"):
-        value, gradients = case.oracle(**exact)
+        value, gradients = case.oracle(**widened(arrays))
         value = np.asarray(value)
-        upstream = rng.standard_normal(value.shape) if value.ndim else np.array(case.upstream)
-        upstream = upstream.astype(harness.TYPES.get(result_type, result_type))
+        upstream = draw_upstream(case, rng, value.shape, result_type)
         expected = gradients(upstream.astype(np.float64))
 
     # JAX drops a call whose results are all empty.

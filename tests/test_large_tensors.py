@@ -1,0 +1,154 @@
+"""Tensors past 2^31 elements, checked where they end, and the sizes that are refused.
+
+Each test takes up to 24 GiB of GPU memory.
+"""
+
+import gc
+import math
+
+import numpy as np
+import pytest
+from keras import ops
+
+import kerasops
+from tests import harness, test_suite, trials
+
+pytestmark = pytest.mark.gpu
+PAST_INT32 = 2**31 + 2**20
+MOST_BYTES = 23 << 30
+LONGEST_AXIS = 2**30
+
+
+@pytest.fixture(autouse=True)
+def release_memory():
+    yield
+    release()
+
+
+def release():
+    if harness.BACKEND == "torch":
+        harness.torch.cuda.empty_cache()
+    else:
+        gc.collect()
+
+
+def repeated(block, times):
+    """Ends in the block. Before it the samples come in another order, which a mean does not see."""
+    period = np.roll(block, 1, 0)
+    filler = ops.broadcast_to(harness.tensor(period.reshape(1, -1)), (times - 1, block.size))
+    whole = ops.concatenate([filler, harness.tensor(block.reshape(1, -1))])
+    return ops.reshape(whole, (times * len(block), *block.shape[1:]))
+
+
+@trials.each_op
+@trials.each_binding
+def test_last_samples_past_2_to_the_31(op, interface, pytestconfig):
+    def check(trial):
+        trials.need(trial.varied and trial.first.ndim and trial.first.size < 700_000)
+        if "b" in trial.arrays:  # Two maps fit only if they are one.
+            trial = trial.changed(b=trial.arrays["a"])
+        arrays, times = trial.arrays, -(-PAST_INT32 // trial.first.size)
+        stored = [name for name in trial.batched if name != "b"]
+        written = [name for name in trial.batched if name in trial.varied]
+        size = sum(arrays[name].nbytes for name in [*stored, *written])
+        # An input that all samples meet would make the work grow beyond their size.
+        trials.need(all(x.size < 1000 for n, x in arrays.items() if n not in trial.batched))
+        trials.need(times * size < MOST_BYTES)
+        upstream = trial.upstream(trial.expected["value"].shape)
+        trials.need(times * (size + 2 * upstream.nbytes * bool(upstream.ndim)) < MOST_BYTES)
+        mean = trial.need_samples()
+
+        release()
+        inputs = {**trial.tensors(), **{name: repeated(arrays[name], times) for name in stored}}
+        inputs.update({"b": inputs["a"]} if "b" in inputs else {})
+        # This scale keeps a mean's gradients as they are for one block.
+        scale = np.float32(times if mean else 1)
+        whole = repeated(upstream, times) if upstream.ndim else harness.tensor(upstream * scale)
+        with harness.expect_launches():
+            value, gradients = trial.step(interface)(inputs, whole)
+        results = {"value": value, **dict(zip(trial.varied, gradients, strict=True))}
+        for name, expected in trial.expected.items():
+            if name == "value" and not upstream.ndim:
+                found = harness.to_numpy(value) * scale / times
+                np.testing.assert_allclose(found, expected, 1e-4, 1e-6)
+            elif name == "value" or name in written:
+                last = harness.to_numpy(results[name][-len(expected) :])
+                rounded = name != "value" and trial.case.gradient_from_output
+                error = trial.case.absolute_error
+                test_suite.assert_close(last, expected, last.dtype.name, name, rounded, error)
+
+    trials.check_cases(op, check, pytestconfig.option.cases, "cases past 2^31 elements")
+
+
+def row_ending_in(last, length, dtype="bfloat16"):
+    """Zeros but for the last entry."""
+    return ops.concatenate([ops.zeros((1, length - 1), dtype), ops.full((1, 1), last, dtype)], 1)
+
+
+def as_map(x):
+    return ops.reshape(x, (1, 1, x.shape[1], 1))
+
+
+def class_0(x):
+    return ops.zeros((1,), "int32")
+
+
+# The odds of the last class, if its logit is 20 and the others' are 0.
+LAST = math.exp(20) / (math.exp(20) + LONGEST_AXIS - 1)
+OTHER = (1 - LAST) / (LONGEST_AXIS - 1)
+
+
+@trials.each_binding
+@pytest.mark.parametrize(
+    ("call", "length", "value", "gradient"),
+    [
+        (
+            lambda x: kerasops.ops.log_softmax(x)[:, -1],
+            LONGEST_AXIS,
+            math.log(LAST),
+            [-OTHER, 1 - LAST],
+        ),
+        (
+            lambda x: kerasops.ops.softmax_cross_entropy(class_0(x), x),
+            LONGEST_AXIS,
+            -math.log(OTHER),
+            [-1, LAST],
+        ),
+        (
+            lambda x: kerasops.ops.multi_margin(class_0(x), x),
+            LONGEST_AXIS,
+            1,
+            [-1, 1 / LONGEST_AXIS],
+        ),
+        (lambda x: kerasops.ops.cummax(x, 1)[:, -1], PAST_INT32, 20, [0, 1]),
+        (lambda x: kerasops.ops.cummax(x, 1, reverse=True)[:, 0], PAST_INT32, 20, [0, 1]),
+        (lambda x: kerasops.ops.half_squared_error(ops.zeros_like(x), x), PAST_INT32, 200, [0, 20]),
+    ],
+    ids=["softmax", "cross_entropy", "multi_margin", "cummax", "reversed", "half_squared_error"],
+)
+def test_one_very_long_row(call, length, value, gradient, interface):
+    step = harness.make_step(lambda x: ops.cast(call(x), "float32"), ["x"], interface)
+    with harness.expect_launches():
+        found, (slopes,) = step({"x": row_ending_in(20, length)}, ops.ones((1,)))
+    assert harness.to_numpy(found)[0] == pytest.approx(value, 2**-7)
+    ends = [float(harness.to_numpy(x)[0, 0]) for x in (slopes[:, :1], slopes[:, -1:])]
+    assert ends == pytest.approx(gradient, 2**-7, 0)
+
+
+@trials.each_binding
+@pytest.mark.parametrize(
+    "call",
+    [
+        kerasops.ops.softmax,
+        lambda x: kerasops.ops.softmax_cross_entropy(class_0(x), x),
+        lambda x: kerasops.ops.multi_margin(class_0(x), x),
+        lambda x: kerasops.ops.multi_label_margin(x, x),
+        lambda x: kerasops.ops.pairwise_hinge(x, x),
+        lambda x: kerasops.ops.center_pool(as_map(x), as_map(x), "channels_last"),
+    ],
+    ids=["softmax", "cross_entropy", "multi_margin", "multi_label", "pairwise", "center_pool"],
+)
+def test_a_longer_axis_is_refused(call, interface):
+    step = harness.make_step(lambda x: call(x), [], interface)
+    with pytest.raises(Exception, match=r"at most 2\^30"):
+        harness.to_numpy(step({"x": ops.zeros((1, LONGEST_AXIS + 1), "bfloat16")}, ())[0])
