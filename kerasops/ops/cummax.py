@@ -1,6 +1,7 @@
 """The running maximum along an axis."""
 
 from collections.abc import Collection
+from itertools import accumulate
 from typing import Any
 
 import keras
@@ -8,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from kerasops.backends import backend
-from kerasops.backends.base import Tensor, Tensors
+from kerasops.backends.base import PORTABLE, Tensor, Tensors
 from kerasops.ops.common import arguments, dispatch
 from kerasops.ops.common.layout import part
 from kerasops.ops.common.symbolic import symbolic
@@ -16,6 +17,8 @@ from kerasops.ops.common.symbolic import symbolic
 _NARROW_INTEGERS = ("bool", "int8", "int16", "uint8", "uint16")
 _WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
 _ROUNDS = 31  # Enough for any length that int32 can index.
+_GROUP = 4  # Larger groups copy less, but make a larger graph.
+_CLOSE_STEPS = 16  # The floats in a cache line.
 
 
 def _output_spec(x: Any, axis: int, reverse: bool = False) -> keras.KerasTensor:
@@ -98,7 +101,9 @@ class RunningMax:
             return x * 1
         if dtype in arguments.FLOATS:  # The gradient is a sum.
             x = arguments.as_type(x, arguments.sum_type(x))
-        scan = _by_halving if isinstance(length, int) else _in_loop if length is None else _unrolled
+        scan = _in_groups if isinstance(length, int) else _in_loop if length is None else _unrolled
+        if _suits_torch(x, axis):
+            scan = _with_torch
         y = ops.flip(scan(ops.flip(x, axis), axis), axis) if self.reverse else scan(x, axis)
         return arguments.as_type(y, dtype)
 
@@ -116,21 +121,43 @@ class RunningMax:
         }
 
 
-def _by_halving(x: Tensor, axis: int) -> Tensor:
-    """For a known length, in linear work. Scanning the maxima of pairs gives every odd place."""
-    length = x.shape[axis]
-    if length == 1:
-        return x
-    if length % 2:
-        y = _by_halving(part(x, axis, None, -1), axis)
-        last = _larger(part(y, axis, -1, None), part(x, axis, -1, None))
-        return ops.concatenate([y, last], axis)
-    even, odd = part(x, axis, 0, None, 2), part(x, axis, 1, None, 2)
-    odd = _by_halving(_larger(even, odd), axis)
-    if length > 2:
-        before = ops.concatenate([part(even, axis, None, 1), part(odd, axis, None, -1)], axis)
-        even = _larger(before, even)
-    return ops.reshape(ops.stack([even, odd], axis + 1), ops.shape(x))
+def _suits_torch(x: Tensor, axis: int) -> bool:
+    """On a CPU, PyTorch's own scan is faster where a line's steps are close. It does not export."""
+    if keras.backend.backend() != "torch" or not x.is_cpu or backend.obstacle(x) == PORTABLE:
+        return False
+    return x.stride(axis) < _CLOSE_STEPS
+
+
+def _with_torch(x: Tensor, axis: int) -> Tensor:
+    """Its indices are those of the last tie, so a second scan finds the first."""
+    values = x.detach().cummax(axis).values
+    if not x.is_floating_point():
+        return values
+    earlier, later = part(values, axis, None, -1), part(values, axis, 1, None)
+    first = ops.ones_like(part(values, axis, None, 1), "bool")
+    records = ops.concatenate([first, (later != earlier) & (earlier == earlier)], axis)
+    return x.gather(axis, records.cummax(axis).indices)  # Each place's latest record.
+
+
+def _in_groups(x: Tensor, axis: int) -> Tensor:
+    """For a known length, in linear work. Slices along the first axis are the cheapest."""
+    order = list(range(len(x.shape)))
+    order[0], order[axis] = axis, 0
+    return ops.transpose(_down_groups(ops.transpose(x, order), x.shape[axis]), order)
+
+
+def _down_groups(x: Tensor, length: int) -> Tensor:
+    """Scans within groups of rows, then over their maxima, and carries those into the groups."""
+    if length <= _GROUP:
+        return ops.stack(list(accumulate(ops.unstack(x, length), _larger)))
+    if missing := -length % _GROUP:
+        return _down_groups(ops.concatenate([x, x[:missing]]), length + missing)[:length]
+    shape, groups = ops.shape(x), length // _GROUP
+    grouped = ops.reshape(x, [groups, _GROUP, *shape[1:]])
+    *rows, maxima = accumulate(ops.unstack(grouped, _GROUP, 1), _larger)
+    maxima = _down_groups(maxima, groups)
+    before = ops.concatenate([rows[0][:1], maxima[:-1]])
+    return ops.reshape(ops.stack([*[_larger(before, row) for row in rows], maxima], 1), shape)
 
 
 def _in_loop(x: Tensor, axis: int) -> Tensor:
