@@ -150,13 +150,13 @@ class SetHinge(ListCriterion):
             return ops.sum(scores, -1)
         dtype = backend.dtype(scores)
         levels = ops.where(positive == 1, scores - self.margin, scores)
-        # The sorts are stable, so a bar stays before a score that only equals it.
-        order = ops.argsort(1 - positive, -1)
-        levels, positive = (ops.take_along_axis(x, order, -1) for x in (levels, positive))
         # A NaN goes where it is in every pair, so that it shows.
         keys = ops.where(ops.isnan(levels), ops.cast(2 * positive - 1, dtype) * math.inf, -levels)
-        order = ops.argsort(ops.stop_gradient(keys), -1)
-        levels, positive = (ops.take_along_axis(x, order, -1) for x in (levels, positive))
+        # The sorts are stable, so a bar stays before a score that only equals it.
+        bars_first = ops.argsort(1 - positive, -1)
+        keys = backend.take_along_axis(ops.stop_gradient(keys), bars_first, -1)
+        order = backend.take_along_axis(bars_first, ops.argsort(keys, -1), -1)
+        levels, positive = (backend.take_along_axis(x, order, -1) for x in (levels, positive))
 
         bars_so_far = ops.cumsum(positive, -1)
         scores_above, bars_below = ops.cumsum(1 - positive, -1), bars_so_far[..., -1:] - bars_so_far
