@@ -7,7 +7,8 @@ import pytest
 import kerasops
 from kerasops import losses
 from kerasops.backends import internals
-from tests import harness
+from tests import harness, test_suite
+from tests.cases import cross_entropy, multi_margin
 from tests.harness import tensor, to_numpy
 
 NAN, INF = np.nan, np.inf
@@ -208,3 +209,23 @@ def test_pairwise_accuracy_weighs_masks_and_accumulates():
     metric.reset_state()
     metric.update_state([1], [[0.0, 1.0]])
     assert float(metric.result()) == 0
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        multi_margin.case((200_000, 3), axis=0, class_weight=True),
+        cross_entropy.case((200_000, 3), axis=0, label_smoothing=0.1),
+    ],
+    ids=["multi_margin", "cross_entropy"],
+)
+def test_a_long_class_axis_that_is_not_the_last_keeps_its_digits(case):
+    test_suite.test_value_and_gradients(case, harness.INTERFACES[0])
+
+
+def test_focal_gradient_at_the_largest_logit():
+    arrays = {"x": np.array([3.4e38, -3.4e38], np.float32)}
+    _, found = harness.differentiate(
+        lambda x: kerasops.ops.gaussian_focal([0.0, 1.0], x), arrays, ["x"], np.ones(2, np.float32)
+    )
+    assert found["x"].tolist() == [1, -1]

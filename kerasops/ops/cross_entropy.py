@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
 from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments
-from kerasops.ops.common.class_loss import ClassCriterion, along, at_labels
+from kerasops.ops.common.class_loss import ClassCriterion, along, at_labels, summable
 from kerasops.ops.common.logits import recover_logits
 from kerasops.ops.common.loss import Batch, evaluate, select
 from kerasops.ops.common.symbolic import symbolic
@@ -79,12 +80,15 @@ class CrossEntropy(ClassCriterion):
         return super().arrange(labels, recover_logits(predictions))
 
     def per_sample(self, inputs: Tensors, batch: Batch) -> Tensor:
-        logits, labels = inputs["predictions"], inputs["labels"]
-        class_weight, (axis,) = inputs.get("class_weight"), batch.feature_axes
+        (logits, labels), axis = summable(inputs, batch)
+        class_weight = inputs.get("class_weight")
         if 0 in batch.rows:  # `ops.max` would raise.
             return ops.sum(logits, axis)
         if self.softcap:
             logits = self.softcap * ops.tanh(logits / self.softcap)
+        plain = batch.rule and class_weight is None and not (self.label_smoothing or self.z_loss)
+        if plain and keras.backend.backend() == "torch":  # Elsewhere the lines below are faster.
+            return -at_labels(ops.log_softmax(logits, axis), labels, axis)
         # Measured from the maximum, so that large logits do not cancel. It stays finite, so that
         # -inf minus it is not NaN.
         top = ops.stop_gradient(ops.max(logits, axis, keepdims=True))

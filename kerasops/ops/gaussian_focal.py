@@ -104,4 +104,7 @@ class HeatmapFocal(Criterion):
         heat = ops.stop_gradient(inputs["labels"])
         distance = select((heat >= 0) & (heat < 1), 1 - heat, 1)  # Bad labels are still in there.
         losses = -ops.log_sigmoid(-wrong) * distance**self.beta
-        return losses * ops.exp(self.alpha * ops.log_sigmoid(wrong)) if self.alpha else losses
+        if not self.alpha:
+            return losses
+        # From 100 on the factor is 1, and its slope of 0 could meet an overflow.
+        return losses * ops.exp(self.alpha * ops.log_sigmoid(select(wrong < 100, wrong, 100)))

@@ -7,7 +7,7 @@ from keras import ops
 from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments
-from kerasops.ops.common.class_loss import ClassCriterion, along, at_labels
+from kerasops.ops.common.class_loss import ClassCriterion, along, at_labels, summable
 from kerasops.ops.common.loss import Batch, evaluate, select
 from kerasops.ops.common.symbolic import symbolic
 
@@ -62,8 +62,7 @@ class ClassHinge(ClassCriterion):
         return {"p": self.p, "margin": self.margin}
 
     def per_sample(self, inputs: Tensors, batch: Batch) -> Tensor:
-        scores, labels = inputs["predictions"], inputs["labels"]
-        (axis,) = batch.feature_axes
+        (scores, labels), axis = summable(inputs, batch)
         classes = ops.shape(scores)[axis]
         ids = along(ops.arange(classes, dtype="int32"), axis, len(scores.shape))
         at_label = ids == ops.expand_dims(labels, axis)

@@ -5,10 +5,13 @@ from typing import Any
 from keras import ops
 
 from kerasops.backends import backend
-from kerasops.backends.base import Tensor
+from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments
 from kerasops.ops.common.labels import ClassIds, ClassWeights, class_id_axis, real_targets
 from kerasops.ops.common.loss import Batch, Criterion
+
+# On a CPU, TensorFlow sums all axes but the last one term by term, and the error grows in step.
+_SHORT_AXIS = 512
 
 
 class ClassCriterion(Criterion):
@@ -72,6 +75,17 @@ class ClassCriterion(Criterion):
         return Batch(
             self.source, inputs, options, rows, (axis,), ClassIds(count, self.ignore_class)
         )
+
+
+def summable(inputs: Tensors, batch: Batch) -> tuple[list[Tensor], int]:
+    """Predictions, labels and the class axis, which goes last if sums would else lose digits."""
+    tensors, (axis,) = [inputs["predictions"], inputs["labels"]], batch.feature_axes
+    shape = backend.shape(tensors[0])
+    last = len(shape) - 1
+    if axis == last or (shape[axis] is not None and shape[axis] <= _SHORT_AXIS):
+        return tensors, axis
+    order = [*range(axis), *range(axis + 1, len(shape)), axis]
+    return [ops.transpose(x, order) if len(x.shape) > last else x for x in tensors], last
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
