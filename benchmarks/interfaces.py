@@ -42,7 +42,7 @@ def forget_compiled() -> None:
 
 
 def peak_bytes_above(run: Callable[[], object]) -> int:
-    """The most that `run` adds to the GPU memory in use, on torch or TensorFlow."""
+    """The most that `run` adds to the memory in use, on TensorFlow or on torch's GPU."""
     if BACKEND == "torch":
         import torch
 
@@ -52,10 +52,11 @@ def peak_bytes_above(run: Callable[[], object]) -> int:
         return torch.cuda.max_memory_allocated() - before
     import tensorflow as tf
 
-    tf.config.experimental.reset_memory_stats("GPU:0")
-    before = tf.config.experimental.get_memory_info("GPU:0")["current"]
+    device = "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
+    tf.config.experimental.reset_memory_stats(device)
+    before = tf.config.experimental.get_memory_info(device)["current"]
     run()
-    return tf.config.experimental.get_memory_info("GPU:0")["peak"] - before
+    return tf.config.experimental.get_memory_info(device)["peak"] - before
 
 
 def _on_torch(function: Any, inputs: Any, varied: Any, upstream: Any, interface: str) -> Step:

@@ -64,7 +64,7 @@ def language(rows, fused=True):
     trainer.compile(keras.optimizers.SGD(0.5), loss, metrics=["perplexity"] if fused else None)
     with harness.expect_launches(fused and harness.ON_KERNELS):
         losses = fitted(trainer, TOKENS[rows], PADDED[rows])[0]
-    scores = [trainer.get_metrics_result()["perplexity"]] if fused else []
+    scores = [float(trainer.get_metrics_result()["perplexity"])] if fused else []
     return [losses, *model.get_weights()], scores
 
 

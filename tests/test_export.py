@@ -54,6 +54,7 @@ def trained():
 def test_export(trained, format, tmp_path):
     if (harness.BACKEND, format) == ("torch", "litert"):
         pytest.importorskip("litert_torch", reason="too large for the dev extra")
+        trained.zero_grad()  # Keras moves the weights to the CPU, but not their gradients.
     x = models.clips(
         1 if harness.BACKEND == "torch" and format != "onnx" else 2
     )  # There Keras fixes the batch size at 1.

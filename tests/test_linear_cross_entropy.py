@@ -260,7 +260,7 @@ def test_a_trace_takes_two_matmuls_for_a_frozen_kernel():
             return tape.gradient(value, hidden)
 
         program = step.experimental_get_compiler_ir(hidden)("optimized_hlo")
-    assert program.count(" dot(") == 2
+    assert program.count(" dot(") == 2 * 2  # In the first chunk, and in the loop over the others.
 
 
 @pytest.mark.backend("jax")

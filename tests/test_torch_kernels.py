@@ -72,7 +72,8 @@ def test_compiled_loss_hands_its_gradient_over(torch, mode):
     compiled, (x, y) = torch.compile(LOSS, mode=mode, fullgraph=True), batch(torch)
     for upstream in (1, 3, 1, 2):
         x.data.normal_()
-        expected, before = step(torch, x, y)[1], torch.cuda.memory_allocated()
+        expected = step(torch, x, y)[1]
+        before = torch.cuda.memory_allocated()
         with harness.expect_launches():
             total = compiled(y, x)
         assert torch.cuda.memory_allocated() - before >= x.nbytes

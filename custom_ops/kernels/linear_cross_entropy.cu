@@ -228,10 +228,15 @@ void launch_head_rows(const Args& args, const HeadRows<T, kScored>& op, RowShape
 // Logits that may be overwritten by their gradient come as `reuse`, others as `logits`.
 void head_rows(const Args& args) {
   const RowShape shape(args.size("O"), args.size("c"), 1);
-  const int classes = args.option("classes");
-  if (classes > shape.length || (args.has("class_weight") && args.size("k") != classes)) {
+  const double stated = args.option("classes");
+  if (stated < 1 || stated > shape.length ||
+      (args.has("class_weight") && args.size("k") != stated)) {
     throw std::invalid_argument("`classes` must fit the logits and `class_weight`.");
   }
+  if (args.has("total") || args.has("count")) {
+    throw std::invalid_argument("This kernel has no `total` and no `count`.");
+  }
+  const int classes = stated;
   const char* logits = args.has("reuse") ? "reuse" : "logits";
   dispatch_float(args, logits, [&]<class T>() {
     const RowOp<T> tensors{args.data<T>(logits), nullptr, args.optional<T>("gradient")};

@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # A saved tensor whose name starts so goes to the first backward pass only, which may overwrite it.
 REUSE = "reuse"
 NO_GPU = "the computation is not on a CUDA GPU"
-# Not an obstacle that `require` objects to: exported files and input pipelines need standard ops.
+# `require` does not object to this one: exports, `tf.data` and `vectorized_map` need standard ops.
 PORTABLE = "the trace must hold only standard ops"
 NO_SECOND_DERIVATIVE = (
     "The kerasops kernels have no second derivative. Run the forward pass under "

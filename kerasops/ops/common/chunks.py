@@ -70,10 +70,15 @@ class Chunks:
             name: primitives.pad(x, [room - given, *[0] * (len(x.shape) - 1)])
             for name, x in rows.items()
         }
-        state = {**_zeros(self.by_row, rows, room), **_zeros(self.summed, rows)}
-        if live_count is None:
-            state = self._loop(rows, state, 0, count, size)
+        state = _zeros(self.by_row, rows, room)
+        if live_count is None and isinstance(count, int) and count > 2 * size:
+            # The first chunk makes the sums, which spares writing and reading their zeros. With
+            # only one left, XLA would unroll the loop, and might hold both chunks at once.
+            state = self._loop(rows, self._body(rows, size)(0, state), size, count, size)
+        elif live_count is None:
+            state = self._loop(rows, {**state, **_zeros(self.summed, rows)}, 0, count, size)
         else:
+            state.update(_zeros(self.summed, rows))
             part = _at_least_one(size // _TAIL_PARTS)
             # Small chunks are slower by the row, so a chunk that is nearly full is taken whole.
             whole = (live_count + size // 4) // size * size
@@ -88,6 +93,9 @@ class Chunks:
         return _at_least_one(_divided_up(even, granule)) * granule
 
     def _loop(self, rows: Tensors, state: Tensors, start: Size, stop: Size, size: Size) -> Tensors:
+        return primitives.loop(self._body(rows, size), state, start, stop, size)
+
+    def _body(self, rows: Tensors, size: Size) -> Callable[[Size, Tensors], Tensors]:
         read = primitives.row_reader(size)
 
         def body(at: Size, state: Tensors) -> Tensors:
@@ -97,7 +105,7 @@ class Chunks:
                 results[name] = primitives.write_rows(state[name], at, results[name])
             return results
 
-        return primitives.loop(body, state, start, stop, size)
+        return body
 
 
 def _granule(most: int) -> int:
