@@ -2,13 +2,16 @@
 
 import ctypes
 import gc
+import itertools
+import math
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
+import kerasops
+from kerasops.ops.common import dispatch
 from tests import harness, trials
 
 THREADS = 4
@@ -94,6 +97,13 @@ def memory_in_use():
     }
 
 
+def assert_no_growth(before, after, steps):
+    # Half of the least that a leak in each step would take.
+    allowed = {"Python objects": steps / 2, "host bytes": 16 * steps, "device bytes": 128 * steps}
+    growth = {name: after[name] - before[name] for name in allowed}
+    assert all(growth[name] < allowed[name] for name in allowed), growth
+
+
 def device_bytes():
     if harness.BACKEND == "torch":
         return harness.torch.cuda.memory_allocated()
@@ -108,8 +118,6 @@ def test_memory_does_not_grow(op, interface, pytestconfig):
     steps = pytestconfig.option.steps
     if not steps:
         pytest.skip("Slow on the fallback: pass --steps.")
-    # Half of the least that a leak in each step would take.
-    allowed = {"Python objects": steps / 2, "host bytes": 16 * steps, "device bytes": 128 * steps}
 
     def check(trial):
         trials.need(trial.varied and not trial.case.kernels_only)
@@ -119,12 +127,29 @@ def test_memory_does_not_grow(op, interface, pytestconfig):
             for index in range(count):
                 value, _ = step(*arguments)
                 if index % 250 == 0 or index == count - 1:  # Queued work holds memory too.
-                    np.asarray(harness.to_numpy(value))
+                    harness.to_numpy(value)
             return memory_in_use()
 
         with harness.expect_launches():
-            before, after = memory_after(steps // 10), memory_after(steps)
-        growth = {name: after[name] - before[name] for name in allowed}
-        assert all(growth[name] < allowed[name] for name in allowed), growth
+            assert_no_growth(memory_after(steps // 10), memory_after(steps), steps)
 
     trials.check_cases(op, check, 1, f"runs of {steps} steps")
+
+
+@pytest.mark.gpu
+@pytest.mark.backend("torch")  # The others keep a program for each shape themselves.
+def test_memory_does_not_grow_with_new_shapes(pytestconfig):
+    torch, loss = harness.torch, kerasops.losses.SoftmaxCrossEntropy(class_weight={1: 2.0})
+    sizes, kept = itertools.count(1), dispatch._MAX_PREPARED
+
+    def memory_after(count):
+        for rows in itertools.islice(sizes, count):
+            x = torch.zeros(rows, 3, device="cuda", requires_grad=True)
+            loss(x.new_zeros(rows, dtype=torch.int32), x).backward()
+        del x
+        return memory_in_use()
+
+    # Both readings find the cache of recorded calls equally full.
+    steps = math.ceil(pytestconfig.option.steps / kept) * kept
+    with harness.expect_launches():
+        assert_no_growth(memory_after(2 * kept), memory_after(steps), steps)
