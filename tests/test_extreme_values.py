@@ -2,7 +2,9 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
+import kerasops
 from tests import harness, test_suite, trials
 
 # Stands for infinity where an oracle is to give the limit, and not what IEEE arithmetic does.
@@ -91,3 +93,28 @@ def test_extreme_values(op, pytestconfig):
         assert not failures, "; ".join(failures)
 
     trials.check_cases(op, check, pytestconfig.option.cases, "cases with extreme values")
+
+
+def test_focal_gradient_at_the_largest_logit():
+    heat, largest = np.float32([0, 1, 1, 0]), np.finfo("float32").max
+    arrays = {"x": np.float32([largest, -largest, largest, -largest])}
+    with harness.expect_launches():
+        losses, found = harness.differentiate(
+            lambda x: kerasops.ops.gaussian_focal(heat, x), arrays, ["x"], np.ones(4, "float32")
+        )
+    assert losses.tolist() == [largest, largest, 0, 0]
+    assert found["x"].tolist() == [1, -1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "channels"), [(kerasops.ops.corner_embedding, 2), (kerasops.ops.corner_offset, 4)]
+)
+def test_a_nan_reaches_a_corner_loss_only_from_a_corner(loss, channels):
+    boxes = np.tile(np.float32([[0.5, 1, 4, 5], [3, 0, 7, 3.5]]), (3, 1, 1))
+    maps = np.ones((3, 8, 8, channels), "float16")
+    maps[0, 1, 0] = maps[1, 0, 0] = np.nan
+    losses, found = harness.differentiate(
+        lambda x: loss(boxes, x), {"x": maps}, ["x"], np.ones(3, "float32")
+    )
+    assert np.isnan(losses[0]) and losses[1] == losses[2] > 0
+    assert np.isfinite(found["x"][1]).all() and np.array_equal(found["x"][1], found["x"][2])
