@@ -23,10 +23,14 @@ def extremes(trial):
         (places & samples[:, None]).reshape(x.shape) & np.isfinite(x)
         for places in (chance == chance.max(1, keepdims=True), chance < 0.9)
     )
-    for value in (np.nan, np.inf, -np.inf, float(limits.max), float(limits.min)):
+    for value in (np.nan, np.inf, -np.inf):
         yield f"one {value:g}", np.where(one, value, x), samples
     yield "mostly -inf", np.where(most, -np.inf, x), samples
-    yield "very confident", x * 32, np.ones_like(samples)
+    # A matmul with weights would round these; test_properties_head.py sets such logits directly.
+    if set(trial.varied) <= set(trial.batched):
+        for value in (float(limits.max), float(limits.min)):
+            yield f"one {value:g}", np.where(one, value, x), samples
+        yield "very confident", x * 32, np.ones_like(samples)
     if harness.BACKEND == "torch" or harness.ON_KERNELS:  # XLA and TensorFlow flush them on a CPU.
         yield "denormal", x * float(limits.smallest_normal) / 16, np.ones_like(samples)
 
@@ -84,12 +88,12 @@ def test_extreme_values(op, pytestconfig):
         trials.need(trial.varied and trial.first.ndim > 1 and 4 < trial.first.size < 300_000)
         trial.need_samples()
         step, failures = trial.step(), []
-        for kind, x, extreme in extremes(trial):
-            try:
-                with np.errstate(all="ignore"), harness.expect_launches():
+        with np.errstate(all="ignore"), harness.expect_launches():
+            for kind, x, extreme in extremes(trial):
+                try:
                     check_extreme(trial, step, x, extreme)
-            except AssertionError as failure:
-                failures.append(f"{kind}: {str(failure).splitlines()[0]}")
+                except AssertionError as failure:
+                    failures.append(f"{kind}: {str(failure).splitlines()[0]}")
         assert not failures, "; ".join(failures)
 
     trials.check_cases(op, check, pytestconfig.option.cases, "cases with extreme values")

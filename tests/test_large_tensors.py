@@ -5,6 +5,7 @@ Each test takes up to 24 GiB of GPU memory.
 
 import gc
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -15,21 +16,21 @@ from tests import harness, test_suite, trials
 
 pytestmark = pytest.mark.gpu
 PAST_INT32 = 2**31 + 2**20
-MOST_BYTES = 23 << 30
+MOST_BYTES = 21 << 30  # Of inputs and results.
 LONGEST_AXIS = 2**30
 
 
 @pytest.fixture(autouse=True)
 def release_memory():
+    sys.last_traceback = sys.last_value = sys.last_exc = None  # A failed test's tensors.
+    gc.collect()
     yield
-    release()
+    empty_cache()
 
 
-def release():
+def empty_cache():
     if harness.BACKEND == "torch":
         harness.torch.cuda.empty_cache()
-    else:
-        gc.collect()
 
 
 def repeated(block, times):
@@ -44,23 +45,25 @@ def repeated(block, times):
 @trials.each_binding
 def test_last_samples_past_2_to_the_31(op, interface, pytestconfig):
     def check(trial):
-        trials.need(trial.varied and trial.first.ndim and trial.first.size < 700_000)
+        trials.need(trial.varied and 4 < trial.first.size < 700_000)
         if "b" in trial.arrays:  # Two maps fit only if they are one.
             trial = trial.changed(b=trial.arrays["a"])
         arrays, times = trial.arrays, -(-PAST_INT32 // trial.first.size)
         stored = [name for name in trial.batched if name != "b"]
         written = [name for name in trial.batched if name in trial.varied]
         size = sum(arrays[name].nbytes for name in [*stored, *written])
-        # An input that all samples meet would make the work grow beyond their size.
-        trials.need(all(x.size < 1000 for n, x in arrays.items() if n not in trial.batched))
+        # Weights make the work grow with their size, and matmuls widen all types but bfloat16.
+        for name in set(trial.varied) - set(trial.batched):
+            trials.need(arrays[name].size < 1000 and arrays[name].dtype.name == "bfloat16")
         trials.need(times * size < MOST_BYTES)
         upstream = trial.upstream(trial.expected["value"].shape)
         trials.need(times * (size + 2 * upstream.nbytes * bool(upstream.ndim)) < MOST_BYTES)
         mean = trial.need_samples()
 
-        release()
+        empty_cache()
         inputs = {**trial.tensors(), **{name: repeated(arrays[name], times) for name in stored}}
-        inputs.update({"b": inputs["a"]} if "b" in inputs else {})
+        if "b" in inputs:  # The same memory, under another identity for a gradient tape.
+            inputs["b"] = ops.reshape(inputs["a"], inputs["a"].shape)
         # This scale keeps a mean's gradients as they are for one block.
         scale = np.float32(times if mean else 1)
         whole = repeated(upstream, times) if upstream.ndim else harness.tensor(upstream * scale)
@@ -77,7 +80,8 @@ def test_last_samples_past_2_to_the_31(op, interface, pytestconfig):
                 error = trial.case.absolute_error
                 test_suite.assert_close(last, expected, last.dtype.name, name, rounded, error)
 
-    trials.check_cases(op, check, pytestconfig.option.cases, "cases past 2^31 elements")
+    # An op with three inputs and a loss for each element cannot fit.
+    trials.check_cases(op, check, pytestconfig.option.cases, "cases past 2^31 elements", False)
 
 
 def row_ending_in(last, length, dtype="bfloat16"):

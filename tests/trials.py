@@ -46,7 +46,7 @@ def suited(op, check, tries=None):
             yield check(Trial.of(case))
 
 
-def check_cases(op, check, most, what):
+def check_cases(op, check, most, what, required=True):
     """Calls `check(trial)` until `most` of the op's cases have suited it."""
     checked, failures = 0, []
     for case in OPS[op]:
@@ -61,7 +61,8 @@ def check_cases(op, check, most, what):
             failures.append(f"{case.name}: {failure}")
         checked += 1
     assert not failures, "\n".join(failures)
-    assert checked, "No case suits this check."
+    if not checked:
+        (pytest.fail if required else pytest.skip)("No case suits this check.")
 
 
 def need(condition):
@@ -111,7 +112,7 @@ class Trial:
 
     def upstream(self, shape):
         dtype = self.case.result_type or self.first.dtype.name
-        return test_suite.draw_upstream(self.case, test_suite.seeded(self.case), shape, dtype)
+        return test_suite.draw_upstream(self.case, test_suite.seeded(self.case, 9), shape, dtype)
 
     def arguments(self):
         """For a step. It runs the op once without a gradient, in place of the oracle."""

@@ -5,7 +5,7 @@ from kerasops.ops.linear_cross_entropy import HeadLoss
 from tests.cases import Case, cross_entropy
 from tests.harness import ON_KERNELS, TYPES
 
-WIDTH = 8
+WIDTH = 32
 
 
 def oracle(hidden, kernel, labels, bias=0.0, **options):
@@ -59,7 +59,7 @@ def case(
         call,
         lambda **arrays: oracle(**arrays, **options, reduction=reduction),
         upstream,
-        kernels_only=classes > 20,
+        kernels_only=classes > 21,
         gradient_from_output=True,
         result_type="float32",
         # A GPU may round the operands of a float32 matmul to 10 bits.
