@@ -1,7 +1,8 @@
-"""`python -m benchmarks.report RESULTS CHART`: prints a table of saved results, and draws them."""
+"""`python -m benchmarks.report RESULTS`: tables and a chart of saved results."""
 
 import argparse
 import json
+import statistics
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,14 @@ from typing import Any
 from matplotlib.figure import Figure
 
 Result = dict[str, Any]
-OURS = ["torch eager", "torch compile", "tensorflow xla", "jax jit"]
+Jobs = dict[str, list[Result]]
+INTERFACES = [
+    *("torch eager", "torch compile"),
+    *("tensorflow xla", "tensorflow graph", "tensorflow eager"),
+    "jax jit",
+]
+BEHIND = 1.05
+ROOM_FOR_TWICE = 2.2  # In floors. A peer under this cannot be beaten twice over.
 
 
 def fastest_peer(results: list[Result]) -> Result | None:
@@ -21,29 +29,82 @@ def ours(results: list[Result]) -> dict[str, Result]:
     return {result["interface"]: result for result in results if result["name"] == "kerasops"}
 
 
+def floors(result: Result) -> float:
+    return result["seconds"] / result["floor"]
+
+
+def timed_interfaces(jobs: Jobs) -> list[str]:
+    return [name for name in INTERFACES if any(name in ours(results) for results in jobs.values())]
+
+
 def cell(result: Result | None) -> str:
     if result is None:
         return "-"
-    ratio = f" ({result['seconds'] / result['floor']:.2f})" if result["target"] else ""
-    return f"{result['seconds'] * 1e6:,.0f}{ratio}"
+    return f"{result['seconds'] * 1e6:,.0f}" + (
+        f" ({floors(result):.2f})" if result["target"] else ""
+    )
 
 
-def print_table(jobs: dict[str, list[Result]]) -> None:
-    print(f"| Job | Target | {' | '.join(OURS)} | Fastest peer | MiB, ours and the peer's |")
-    print("|---" * (len(OURS) + 4) + "|")
+def print_table(head: list[str], rows: list[list[str]]) -> None:
+    for row in [head, ["---"] * len(head), *rows]:
+        print(f"| {' | '.join(row)} |")
+    print()
+
+
+def print_jobs(jobs: Jobs) -> None:
+    interfaces, rows = timed_interfaces(jobs), []
     for job, results in jobs.items():
         peer, own = fastest_peer(results), ours(results)
-        cells = [
-            job,
-            f"{results[0]['target']:.2f}" if results[0]["target"] else "-",
-            *[cell(own.get(interface)) for interface in OURS],
-            f"{cell(peer)}, {peer['name']}, {peer['interface']}" if peer else "-",
-            ", ".join(f"{r['peak_bytes'] / 2**20:,.0f}" for r in (results[0], peer) if r),
+        first = next(own[interface] for interface in interfaces if interface in own)
+        rows.append(
+            [
+                job,
+                f"{first['target']:.2f}" if first["target"] else "-",
+                *[cell(own.get(interface)) for interface in interfaces],
+                f"{cell(peer)}, {peer['name']}, {peer['interface']}" if peer else "-",
+                ", ".join(f"{r['peak_bytes'] / 2**20:,.0f}" for r in (first, peer) if r),
+            ]
+        )
+    print_table(["Job", "Target", *interfaces, "Fastest peer", "MiB, ours and the peer's"], rows)
+
+
+def print_summary(jobs: Jobs) -> None:
+    """Each interface against the fastest peer on any."""
+    rows = []
+    for interface in timed_interfaces(jobs):
+        pairs = [
+            (ours(results)[interface], peer)
+            for results in jobs.values()
+            if interface in ours(results)
+            and results[0]["target"]
+            and (peer := fastest_peer(results))
         ]
-        print(f"| {' | '.join(cells)} |")
+        gains = [p["seconds"] / own["seconds"] for own, p in pairs if floors(p) >= ROOM_FOR_TWICE]
+        if pairs:
+            rows.append(
+                [
+                    interface,
+                    str(len(pairs)),
+                    f"{statistics.median(floors(own) for own, _ in pairs):.2f}",
+                    str(sum(floors(own) <= own["target"] for own, _ in pairs)),
+                    str(sum(own["seconds"] > BEHIND * peer["seconds"] for own, peer in pairs)),
+                    f"{statistics.geometric_mean(gains):.2f} over {len(gains)}" if gains else "-",
+                ]
+            )
+    head = ["Interface", "Jobs", "Median, in floors", "On target", "Over 5% behind a peer"]
+    print_table([*head, f"Speed-up on peers above {ROOM_FOR_TWICE} floors"], rows)
 
 
-def draw(jobs: dict[str, list[Result]], path: Path) -> None:
+def worst(jobs: Jobs, count: int) -> Jobs:
+    """Those furthest from their target on their best interface."""
+
+    def miss(job: str) -> float:
+        return min(floors(own) / (own["target"] or 1) for own in ours(jobs[job]).values())
+
+    return {job: jobs[job] for job in sorted(jobs, key=miss, reverse=True)[:count]}
+
+
+def draw(jobs: Jobs, path: Path) -> None:
     shown = {
         job: results
         for job, results in jobs.items()
@@ -61,7 +122,7 @@ def draw(jobs: dict[str, list[Result]], path: Path) -> None:
     for shift, color, (label, results) in zip(
         (-0.2, 0.2), ("#1f6fb2", "#b8b8b8"), series.items(), strict=True
     ):
-        ratios = [result["seconds"] / result["floor"] for result in results]
+        ratios = list(map(floors, results))
         places = [row + shift for row in range(len(shown))]
         axes.bar_label(
             axes.barh(places, ratios, 0.4, label=label, color=color), fmt=" %.2f", size=7
@@ -78,10 +139,13 @@ def draw(jobs: dict[str, list[Result]], path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="the file of `python -m benchmarks --save`")
-    parser.add_argument("chart", type=Path)
+    parser.add_argument("--chart", type=Path, help="a PNG file to write")
+    parser.add_argument("--worst", type=int, metavar="COUNT", help="list only so many jobs")
     arguments = parser.parse_args()
     by_job = defaultdict(list)
     for saved in map(json.loads, arguments.results.read_text().splitlines()):
         by_job[saved["job"]].append(saved)
-    print_table(by_job)
-    draw(by_job, arguments.chart)
+    print_summary(by_job)
+    print_jobs(worst(by_job, arguments.worst) if arguments.worst else by_job)
+    if arguments.chart:
+        draw(by_job, arguments.chart)
