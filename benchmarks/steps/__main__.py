@@ -11,6 +11,7 @@ import warnings
 from typing import Any
 
 import kerasops
+from benchmarks.interfaces import forget_compiled
 from benchmarks.steps import Workload
 from benchmarks.steps.fit import Fit
 from benchmarks.steps.gpt2 import Gpt2
@@ -55,6 +56,7 @@ def compare(workload: Workload, options: argparse.Namespace) -> None:
     print(workload)
     losses = []
     for variant in [options.only] if options.only else VARIANTS:
+        forget_compiled()
         try:
             fit = Fit(workload, variant == "stock", options.jit_compile)
             outcome = figures(fit, options.seconds)

@@ -30,7 +30,7 @@ class Fit:
         self.model.compile(**arguments, jit_compile=jit_compile)
         self.dataset = self._bypass_tf_data() if BACKEND == "tensorflow" else None
         earlier_programs = _jax_programs()
-        self.first_loss = self._fit(1, 1).history["loss"][0]
+        self.first_loss = self._fit(1, 1)[0]
         self.programs = [program for program in _jax_programs() if program not in earlier_programs]
         self._fit(1, WARM_UP_STEPS)
 
@@ -72,10 +72,12 @@ class Fit:
         self._fit(epochs, steps, keras.callbacks.LambdaCallback(note, note))
         return list(np.diff(times)[::2])
 
-    def _fit(self, epochs: int, steps: int, *callbacks: Any) -> keras.callbacks.History:
+    def _fit(self, epochs: int, steps: int, *callbacks: Any) -> list[float]:
+        """Each epoch's loss. Reading it raises the error of a failed step, which `fit` hides."""
         batches = self.dataset or (self.batch for _ in itertools.count())
         options = {"verbose": 0, "shuffle": False, "callbacks": list(callbacks)}
-        return self.model.fit(batches, epochs=epochs, steps_per_epoch=steps, **options)
+        run = self.model.fit(batches, epochs=epochs, steps_per_epoch=steps, **options)
+        return list(map(float, run.history["loss"]))
 
     def _bypass_tf_data(self) -> Any:
         """`tf.data` would bring each batch from the host, where TensorFlow also keeps int32."""

@@ -86,7 +86,9 @@ class Segmentation:
     def model(self, stock: bool) -> tuple[keras.Model, dict[str, Any]]:
         features = keras.Input((self.side, self.side, FEATURES), dtype="bfloat16")
         logits = layers.Conv2D(self.classes, 1)(convolved(features, FEATURES, 3))
-        model = keras.Model(features, layers.UpSampling2D(STRIDE, interpolation="bilinear")(logits))
+        # In bfloat16, its gradient does not compile under TensorFlow's XLA.
+        upsampling = layers.UpSampling2D(STRIDE, interpolation="bilinear", dtype="float32")
+        model = keras.Model(features, upsampling(logits))
         if stock:
             loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=UNLABELLED)
         else:

@@ -11,11 +11,11 @@ SEGMENTS, CLASSES = 8, 400
 
 
 def shift_with_keras(x: Any) -> Any:
-    clips, fold = ops.reshape(x, (-1, SEGMENTS, *x.shape[1:])), x.shape[-1] // 8
-    future, past, rest = ops.split(clips, [fold, 2 * fold], -1)
+    # Given indices, `split` would wait for the device on torch.
+    future, past, *rest = ops.split(ops.reshape(x, (-1, SEGMENTS, *x.shape[1:])), 8, -1)
     zeros = ops.zeros_like(past[:, :1])
     moved = [ops.concatenate([future[:, 1:], zeros], 1), ops.concatenate([zeros, past[:, :-1]], 1)]
-    return ops.reshape(ops.concatenate([*moved, rest], -1), (-1, *x.shape[1:]))
+    return ops.reshape(ops.concatenate(moved + rest, -1), (-1, *x.shape[1:]))
 
 
 def without_kerasops(layer: keras.Layer) -> keras.Layer:
