@@ -183,20 +183,18 @@ class _ShiftOp:
         x, before, axis = inputs["x"], inputs.get("before"), self.axis
         if 0 in backend.shape(x) or self.past[1] == self.future[1] == 0:
             return x * 1
-        pieces = []
-        for start, stop in sorted([self.past, self.future]):
-            if start == stop:
-                continue
-            group = part(x, axis, start, stop)
+        moved = sorted(group for group in (self.past, self.future) if group[0] < group[1])
+        sizes = [stop - start for start, stop in moved]
+        unmoved = x.shape[axis] - sum(sizes)
+        pieces = list(backend.split(x, [*sizes, unmoved] if unmoved else sizes, axis))
+        for index, channels in enumerate(moved):
+            group = pieces[index]
             outside = ops.zeros_like(group[:, :1])
-            if (start, stop) == self.past:
-                outside = outside if before is None else part(before, axis, start, stop)
-                pieces.append(ops.concatenate([outside, group[:, :-1]], 1))
+            if channels == self.past:
+                outside = outside if before is None else part(before, axis, *channels)
+                pieces[index] = ops.concatenate([outside, group[:, :-1]], 1)
             else:
-                pieces.append(ops.concatenate([group[:, 1:], outside], 1))
-        moved = max(self.past[1], self.future[1])
-        if moved < x.shape[axis]:
-            pieces.append(part(x, axis, moved, None))
+                pieces[index] = ops.concatenate([group[:, 1:], outside], 1)
         return ops.concatenate(pieces, axis)
 
     def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
