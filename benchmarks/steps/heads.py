@@ -76,6 +76,8 @@ class Segmentation:
     batch: int = 8
     side: int = 128
     classes: int = 21
+    # In bfloat16, the upsampling's gradient does not compile under TensorFlow's XLA.
+    logits: str = "float32" if BACKEND == "tensorflow" else "bfloat16"
 
     def data(self) -> tuple[Any, Any]:
         pixels = (self.batch, STRIDE * self.side, STRIDE * self.side)
@@ -86,8 +88,7 @@ class Segmentation:
     def model(self, stock: bool) -> tuple[keras.Model, dict[str, Any]]:
         features = keras.Input((self.side, self.side, FEATURES), dtype="bfloat16")
         logits = layers.Conv2D(self.classes, 1)(convolved(features, FEATURES, 3))
-        # In bfloat16, its gradient does not compile under TensorFlow's XLA.
-        upsampling = layers.UpSampling2D(STRIDE, interpolation="bilinear", dtype="float32")
+        upsampling = layers.UpSampling2D(STRIDE, interpolation="bilinear", dtype=self.logits)
         model = keras.Model(features, upsampling(logits))
         if stock:
             loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=UNLABELLED)
