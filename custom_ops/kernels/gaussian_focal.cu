@@ -5,15 +5,19 @@
 // also notes which stretches are not, and the main pass reads only those again.
 #include <cfloat>
 
+#include "kernels/common/fast_math.cuh"
 #include "kernels/common/terms.cuh"
 
 namespace kerasops {
 namespace {
 
-// The notes have a bit for each stretch. A warp reads a stretch at once, and fills a word.
+// The notes have a bit for each stretch, which is what memory delivers at least. A warp takes a
+// section in 32 reads. Its few lanes that share a stretch fill a word, with a bit for each read.
 constexpr int kPerLane = 4;
-constexpr int kStretch = kWarp * kPerLane;
-constexpr int kPerWord = 32 * kStretch;
+constexpr int kStretch = 16;
+constexpr int kPerRead = kWarp * kPerLane;
+constexpr int kSection = 32 * kPerRead;
+constexpr int kWordsPerSection = kPerRead / kStretch;
 constexpr int kCountThreads = 128;
 constexpr int kLoadsInFlight = 8;
 constexpr int kMaxBlocks = 1 << 14;  // Skipping the zeros makes a tile too short to repay a block.
@@ -28,12 +32,6 @@ __device__ float log_one_plus(float e) {
   return sum * e;
 }
 
-// One instruction, where a division guards against tiny divisors.
-__device__ float reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // `kUsual` says that alpha is 2 and beta is 4, which products reach faster than powers.
 template <class T, class U, bool kUsual>
 struct Focal {
@@ -43,8 +41,9 @@ struct Focal {
 
   __device__ void load(Span span, float (&x)[kWidth], float (&y)[kWidth]) const {
     span.load(logits, x);
-    const uint64_t word = uint64_t(span.first) / kPerWord;
-    const int bit = uint32_t(span.first) % kPerWord / kStretch;
+    const uint64_t word = uint64_t(span.first) / kSection * kWordsPerSection +
+                          uint32_t(span.first) % kPerRead / kStretch;
+    const int bit = uint32_t(span.first) % kSection / kPerRead;
 #pragma unroll
     for (float& each : y) each = 0;
     if (word >= words || occupied[word] >> bit & 1) span.load(heatmaps, y);
@@ -54,7 +53,7 @@ struct Focal {
   __device__ Term term(float x, float y) const {
     const bool peak = y == 1;
     const float z = peak ? -x : x, e = fast_exp(-fabsf(x)), tail = log_one_plus(e);
-    const float high = reciprocal(1 + e), low = e * high;
+    const float high = fast_reciprocal(1 + e), low = e * high;
     const float miss = z > 0 ? high : low, hit = z > 0 ? low : high;
     const float surprise = fmaxf(z, 0) + tail, distance = peak ? 1 : 1 - y;
     // An infinite logit is clamped where it meets a factor that may be 0.
@@ -84,9 +83,9 @@ __global__ void __launch_bounds__(kCountThreads)
   constexpr int kWarps = kCountThreads / kWarp;
   const int lane = threadIdx.x % kWarp;
   float sum = 0;
-  for (int64_t word = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
-       word * kPerWord < reduction.rows; word += int64_t(gridDim.x) * kWarps) {
-    const int64_t first = word * kPerWord + lane * kPerLane;
+  for (int64_t section = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
+       section * kSection < reduction.rows; section += int64_t(gridDim.x) * kWarps) {
+    const int64_t first = section * kSection + lane * kPerLane;
     uint32_t nonzero = 0, peaked = 0;  // A bit for each of this lane's parts of the stretches.
     auto note = [&](Span span, int bit) {
       float y[kPerLane];
@@ -96,13 +95,13 @@ __global__ void __launch_bounds__(kCountThreads)
         nonzero |= uint32_t(each != 0) << bit, peaked |= uint32_t(each == 1) << bit;
     };
     auto span_at = [&](int bit) {
-      return Span::clipped(first + bit * kStretch, kPerLane, reduction.rows);
+      return Span::clipped(first + bit * kPerRead, kPerLane, reduction.rows);
     };
-    if (aligned && (word + 1) * kPerWord <= reduction.rows) {
+    if (aligned && (section + 1) * kSection <= reduction.rows) {
 #pragma unroll kLoadsInFlight
-      for (int bit = 0; bit < 32; ++bit) note({first + bit * kStretch, kPerLane, true}, bit);
+      for (int bit = 0; bit < 32; ++bit) note({first + bit * kPerRead, kPerLane, true}, bit);
     } else {
-      for (int bit = 0; bit < 32 && first + bit * kStretch < reduction.rows; ++bit) {
+      for (int bit = 0; bit < 32 && first + bit * kPerRead < reduction.rows; ++bit) {
         note(span_at(bit), bit);
       }
     }
@@ -113,10 +112,11 @@ __global__ void __launch_bounds__(kCountThreads)
         if (float(heatmaps[at]) == 1) sum += reduction.share(at);
       }
     }
-    for (int offset = kWarp / 2; offset; offset /= 2) {
+    for (int offset = kStretch / kPerLane / 2; offset; offset /= 2) {
       nonzero |= __shfl_xor_sync(kAllLanes, nonzero, offset);
     }
-    if (lane == 0 && word < words) occupied[word] = nonzero;
+    const int64_t word = section * kWordsPerSection + lane * kPerLane / kStretch;
+    if (lane * kPerLane % kStretch == 0 && word < words) occupied[word] = nonzero;
   }
   reduction.leave_partial(sum);
 }
@@ -125,7 +125,7 @@ template <class U>
 void launch_count(const Args& args, const Reduction& reduction) {
   const U* heatmaps = args.data<U>("labels");
   const int64_t blocks =
-      std::min(ceil_div(reduction.rows, kPerWord * kCountThreads / kWarp), kMaxPartials);
+      std::min(ceil_div(reduction.rows, kSection * kCountThreads / kWarp), kMaxPartials);
   launch(args, count_peaks<U>, {blocks, kCountThreads}, heatmaps, reduction,
          args.data<uint32_t>("occupancy"), args.array("occupancy").count(), pack_aligned(heatmaps));
   launch(args, loss::sum_partials, {1, loss::kSumThreads}, reduction, blocks, false,
@@ -160,11 +160,11 @@ void launch_gaussian_focal(const Args& args) {
   });
 }
 
-// A sixteenth of each of an image's three axes leaves a word for each `kPerWord` elements.
+// An eighth of each of an image's three axes leaves a word for each 32 stretches.
 const Registration gaussian_focal(
     "gaussian_focal",
-    loss_signature("predictions:T[*O,*f] labels:U[*O,*f] occupied:int32[*O,*f/16]?", "[*O,*f]",
-                   "[*O,*f]", "alpha:float beta:float axis:int", "occupancy:int32[*O,*f/16]"),
+    loss_signature("predictions:T[*O,*f] labels:U[*O,*f] occupied:int32[*O,*f/8]?", "[*O,*f]",
+                   "[*O,*f]", "alpha:float beta:float axis:int", "occupancy:int32[*O,*f/8]"),
     launch_gaussian_focal, kLossTraits);
 
 }  // namespace

@@ -44,13 +44,16 @@ __device__ float squares(const Chunk<N>& chunk, const Terms& terms, int64_t star
 #pragma unroll
   for (int k = 0; k < N; ++k) errors[k] = chunk.x[k] - chunk.y[k];
   if (terms.mask.present()) {
-    auto element = [&](int k) { return start + chunk.index(k) * terms.inner; };
-    if (terms.mask.alike(element(0), element(N - 1))) {
-      if (!terms.mask.get(element(0), true)) return 0;
+    const int64_t first = start + chunk.first * terms.inner, step = chunk.step * terms.inner;
+    bool kept[N];
+    if (step == 1) {
+      terms.mask.gather_run(Run<N>::from(first), kept);
     } else {
 #pragma unroll
-      for (int k = 0; k < N; ++k) errors[k] = terms.mask.get(element(k), true) ? errors[k] : 0;
+      for (int k = 0; k < N; ++k) kept[k] = terms.mask.get(first + k * step, true);
     }
+#pragma unroll
+    for (int k = 0; k < N; ++k) errors[k] = kept[k] ? errors[k] : 0;
   }
 #pragma unroll
   for (float error : errors) sum += error * error;
@@ -67,6 +70,8 @@ struct RowSums : RowOp<T, U> {
   struct Stats {
     float sum = 0;
   };
+
+  bool reads_along() const { return terms.mask.present(); }
 
   __device__ Row begin(int64_t row) const { return {reduction.weigh(row), terms.start(row)}; }
 
@@ -94,7 +99,7 @@ __global__ void __launch_bounds__(kPieceThreads)
     sum_pieces(const T* predictions, const U* targets, Terms terms, int rows, int64_t piece,
                float* sums) {
   constexpr int kStride = kLoadsInFlight * kPieceThreads;
-  const int64_t from = blockIdx.x / rows * piece, end = min(from + piece, terms.length);
+  const int64_t from = blockIdx.x / rows * piece, end = min(from + piece, int64_t(terms.length));
   const int64_t row_start = terms.start(blockIdx.x % rows);
   float sum = 0;
   auto add = [&]<int N>(int64_t at, Chunk<N> chunk) {
@@ -137,8 +142,9 @@ void launch_row_sums(const Args& args, const SquaredError<T, U>& op, const Reduc
                 RowShape(rows / terms.inner, terms.length, terms.inner));
     return;
   }
-  const int64_t piece = ceil_div(terms.length, kMinPiece * (kMaxPartials / rows)) * kMinPiece;
-  const int pieces = ceil_div(terms.length, piece);
+  const int64_t piece =
+      ceil_div<int64_t>(terms.length, kMinPiece * (kMaxPartials / rows)) * kMinPiece;
+  const int pieces = ceil_div<int64_t>(terms.length, piece);
   auto* sums = static_cast<float*>(args.workspace());
   launch(args, sum_pieces<T, U>, {rows * pieces, kPieceThreads}, op.predictions, op.targets, terms,
          rows, piece, sums);

@@ -398,7 +398,10 @@ Plan make_plan(const Args& args, int64_t lists, int length) {
 template <class Item, class Counter>
 void launch_lists(const Args& args, const Counter& counter) {
   const int64_t lists = args.size("O"), length = args.size("c");
-  if (length > 1 << 30) throw std::invalid_argument("A list may hold at most 2^30 items.");
+  if (length > 1 << 30) {
+    throw std::invalid_argument("A list may hold at most 2^30 items. Received: " +
+                                std::to_string(length) + ". Split it into shorter lists.");
+  }
   if (!Item::kGraded && length == 0)
     throw std::invalid_argument("`predictions` must have a class.");
   const Reduction reduction(args, Item::kGraded ? lists * length : lists);

@@ -1,7 +1,6 @@
 // Multi-class hinge loss: loss and gradient from one read of the scores and one write.
 // The size regimes are those of common/rows.cuh.
-#include "kernels/common/loss.cuh"
-#include "kernels/common/rows.cuh"
+#include "kernels/common/row_loss.cuh"
 
 namespace kerasops {
 namespace {
@@ -26,9 +25,11 @@ struct MultiMargin : RowOp<T> {
 
   __device__ Row begin(int64_t row) const {
     const auto label = labels[row];
-    const float score = float(this->first[shape.start(row) + max(label.id, 0) * shape.inner]);
-    return {reduction.weigh(row, label.ignored), label.id, margin - score,
-            label.weight * inverse_classes};
+    return {reduction.weigh(row, label.ignored), label.id, 0, label.weight * inverse_classes};
+  }
+
+  __device__ void look(Row& row, auto element) const {
+    row.bar = margin - element(max(row.label, 0));
   }
 
   // The test is written so that NaN passes.
@@ -43,9 +44,9 @@ struct MultiMargin : RowOp<T> {
   template <int N>
   static __device__ void set_at_label(const Row& row, const Chunk<N>& chunk, float (&values)[N],
                                       float value) {
-    if (!chunk.spans(row.label)) return;
+    if (!chunk.has(row.label)) return;
 #pragma unroll
-    for (int k = 0; k < N; ++k) values[k] = chunk.index(k) == row.label ? value : values[k];
+    for (int k = 0; k < N; ++k) values[k] = chunk.holds(k, row.label) ? value : values[k];
   }
 
   template <int N>
@@ -84,7 +85,6 @@ struct MultiMargin : RowOp<T> {
 
   Reduction reduction;
   ClassLabels labels;
-  RowShape shape;
   float margin, inverse_classes;
   bool squared;
 };
@@ -96,12 +96,10 @@ void launch_multi_margin(const Args& args) {
     const MultiMargin<T> op{{args.data<T>("predictions"), nullptr, args.optional<T>("gradient")},
                             Reduction(args, shape.rows),
                             ClassLabels(args, shape.length),
-                            shape,
                             float(args.option("margin")),
                             1.0f / shape.length,
                             args.option("p") == 2};
-    launch_loss(args, op.reduction, op.labels,
-                [&] { return launch_rows(args, op, shape, op.reduction.max_blocks()); });
+    launch_loss(args, op.reduction, op.labels, [&] { return launch_loss_rows(args, op, shape); });
   });
 }
 
@@ -109,7 +107,7 @@ const Registration multi_margin(
     "multi_margin",
     loss_signature(std::string("predictions:T[*O,c,*I]") + ClassLabels::kInputs, "[*O,*I]",
                    "[*O,c,*I]", std::string("p:int margin:float") + ClassLabels::kOptions),
-    launch_multi_margin, kLossTraits);
+    launch_multi_margin, kRowLossTraits);
 
 }  // namespace
 }  // namespace kerasops

@@ -1,5 +1,6 @@
 // Softmax and log-softmax. Forward: one read, one write. Backward: two reads, one write.
 // The size regimes are those of common/rows.cuh. A mask is read in place, however it broadcasts.
+#include "kernels/common/divisor.cuh"
 #include "kernels/common/rows.cuh"
 #include "kernels/common/softmax_sums.cuh"
 
@@ -21,20 +22,21 @@ class Mask {
       if (axis == args.option("axis")) {
         step_ = step;
       } else if (axes_ && step == steps_[axes_ - 1] * sizes_[axes_ - 1]) {
-        sizes_[axes_ - 1] *= shape[axis];  // Fewer axes mean fewer divisions per row.
+        sizes_[axes_ - 1] =
+            sizes_[axes_ - 1] * shape[axis];  // Fewer axes mean fewer divisions per row.
       } else {
         sizes_[axes_] = shape[axis], steps_[axes_++] = step;
       }
     }
   }
 
-  __device__ bool given() const { return data_; }
+  __host__ __device__ bool given() const { return data_; }
 
   __device__ const uint8_t* row(int64_t index) const {
     const uint8_t* start = data_;
 #pragma unroll 1
     for (int axis = 0; axis < axes_; ++axis) {
-      const int64_t rest = divide(index, sizes_[axis]);
+      const int64_t rest = sizes_[axis].quotient(index);
       start += (index - rest * sizes_[axis]) * steps_[axis];
       index = rest;
     }
@@ -67,7 +69,8 @@ class Mask {
   const uint8_t* data_;
   int64_t step_ = 0;  // Along the softmax's axis. The other axes follow, innermost first.
   int axes_ = 0;
-  int64_t sizes_[kMaxAxes], steps_[kMaxAxes];
+  Divisor sizes_[kMaxAxes];
+  int64_t steps_[kMaxAxes];
 };
 
 // With a mask, a row with nothing left gives zeros and not NaN.
@@ -83,6 +86,8 @@ struct Forward : RowOp<T> {
     float max, normaliser;  // log(sum) for the logarithm, else 1 / sum.
   };
 
+  static constexpr bool kLightRows = true;
+  bool reads_along() const { return mask.given(); }
   __device__ Row begin(int64_t row) const { return {mask.row(row)}; }
 
   template <int N>
@@ -132,20 +137,34 @@ struct Backward : RowOp<T, T> {
     float max, pull;
   };
 
+  static constexpr bool kLightRows = true;
+  bool reads_along() const { return logarithm && mask.given(); }
   __device__ Row begin(int64_t row) const { return {mask.row(row)}; }
 
   template <int N>
   __device__ void add(const Row& row, Stats& stats, Chunk<N> chunk) const {
-    mask.for_masked(row.mask, chunk,
-                    [&](int k) { chunk.x[k] = logarithm ? -INFINITY : 0, chunk.y[k] = 0; });
     if (logarithm) {
+      mask.for_masked(row.mask, chunk, [&](int k) { chunk.x[k] = -INFINITY, chunk.y[k] = 0; });
       stats.softmax.add(chunk.x);
 #pragma unroll
       for (float y : chunk.y) stats.upstream += y;
-    } else {
-#pragma unroll
-      for (int k = 0; k < N; ++k) stats.upstream += chunk.x[k] * chunk.y[k];
+      return;
     }
+#pragma unroll
+    for (int k = 0; k < N; ++k) chunk.x[k] *= chunk.y[k];
+    clear_masked(row, chunk);
+#pragma unroll
+    for (float x : chunk.x) stats.upstream += x;
+  }
+
+  // A softmax's output is 0 where it is masked, and so is a product with it, unless that is NaN.
+  template <int N>
+  __device__ void clear_masked(const Row& row, Chunk<N>& chunk) const {
+    if (!mask.given()) return;
+    float sum = 0;
+#pragma unroll
+    for (float x : chunk.x) sum += x;
+    if (logarithm || isnan(sum)) mask.for_masked(row.mask, chunk, [&](int k) { chunk.x[k] = 0; });
   }
 
   static __device__ Stats merge(Stats stats, int width) {
@@ -170,7 +189,7 @@ struct Backward : RowOp<T, T> {
 #pragma unroll
       for (int k = 0; k < N; ++k) chunk.x[k] *= chunk.y[k] - row.pull;
     }
-    mask.for_masked(row.mask, chunk, [&](int k) { chunk.x[k] = 0; });
+    clear_masked(row, chunk);
   }
 
   Mask mask;
@@ -182,7 +201,7 @@ void forward(const Args& args) {
     const Forward<T> op{{args.data<T>("x"), nullptr, args.data<T>("y")},
                         Mask(args),
                         bool(args.option("logarithm"))};
-    launch_rows(args, op, RowShape(args));
+    launch_rows(args, op, RowShape(args), rows::kMaxBlocks, args.workspace());
   });
 }
 
@@ -191,17 +210,19 @@ void backward(const Args& args) {
     const Backward<T> op{{args.data<T>("x"), args.data<T>("upstream"), args.data<T>("gradient")},
                          Mask(args),
                          bool(args.option("logarithm"))};
-    launch_rows(args, op, RowShape(args));
+    launch_rows(args, op, RowShape(args), rows::kMaxBlocks, args.workspace());
   });
 }
 
+constexpr Traits kTraits{.workspace_bytes = rows::kPieceBytes};
+
 const Registration forward_kernel(
     "softmax", "x:T[*O,c,*I] mask:bool[*O,c,*I]^? -> y:T[*O,c,*I] | axis:int logarithm:int",
-    forward);
+    forward, kTraits);
 const Registration backward_kernel("softmax_gradient",
                                    "x:T[*O,c,*I] upstream:T[*O,c,*I] mask:bool[*O,c,*I]^? -> "
                                    "gradient:T[*O,c,*I] | axis:int logarithm:int",
-                                   backward);
+                                   backward, kTraits);
 
 }  // namespace
 }  // namespace kerasops

@@ -71,7 +71,8 @@ class PairCriterion(Criterion):
             "predictions": scores,
             "labels": fitted("labels", labels, shape[:-1], "the pairs"),
         }
-        return Batch(self.source, inputs, self.get_config(), shape[:-1], (len(shape) - 1,), Signs())
+        last, notes = (len(shape) - 1,), {"notes": "noted"}
+        return Batch(self.source, inputs, self.get_config(), shape[:-1], last, Signs(), notes)
 
     def scores(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
         """The first of each pair, and the second."""

@@ -1,7 +1,7 @@
 """Each module here has `CASES` for one op, and a float64 NumPy oracle. test_suite.py runs them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,3 +33,25 @@ class Case:
 
 def floats(rng, shape, dtype="float32", scale=3.0):
     return np.asarray(rng.standard_normal(shape) * scale).astype(TYPES[dtype])
+
+
+def without_first_sample(case):
+    """The case on `x[1:]` of each input. On torch that is a view, which may start anywhere."""
+
+    def tails(arrays):
+        return {name: x[1:] for name, x in arrays.items()}
+
+    def oracle(**arrays):
+        value, gradients = case.oracle(**tails(arrays))
+        return value, lambda upstream: {
+            name: np.concatenate([np.zeros_like(x[:1]), x])
+            for name, x in gradients(upstream).items()
+        }
+
+    return replace(
+        case,
+        name=f"{case.name}-view",
+        call=lambda **tensors: case.call(**tails(tensors)),
+        oracle=oracle,
+        kernels_only=True,
+    )

@@ -1,7 +1,7 @@
 import numpy as np
 
 import kerasops
-from tests.cases import Case, floats
+from tests.cases import Case, floats, without_first_sample
 from tests.cases.losses import REDUCTIONS, add_exclusions, call_loss, reduce_rows, scale_rows
 from tests.harness import TYPES
 
@@ -122,18 +122,17 @@ ALL_OPTIONS = {"label_smoothing": 0.1, "class_weight": True, "softcap": 8.0, "z_
 ROW_SHAPES = [
     *[(5000, 2), (700, 21), (300, 101), (90, 255), (1000, 8), (333, 24), (70, 64), (37, 257)],
     *[(19, 1000), (11, 4099), (5, 32000), (600, 9001), (3, 50257), (2, 128256), (2, 1_000_003)],
+    *[(150, 200), (9, 601)],
 ]
+# A tile is whole slabs, padded slabs, or some columns. A row has one thread, several, or several
+# blocks, and fits or passes through in parts.
 MIDDLE_SHAPES = [
-    (2, 21, 9, 33),
-    (50, 3, 2),
-    (3, 1000, 70),
-    (2, 9001, 3),
-    (1, 300, 20000),
-    (3, 21, 8, 25),
-    (5, 150, 72),
-    (2, 1500, 24),
-    (900, 7, 1024),
+    *[(2, 21, 9, 33), (50, 3, 2), (70, 16, 4), (3, 21, 8, 25), (900, 7, 1024), (2, 3, 4099)],
+    *[(3, 1000, 70), (5, 150, 72), (2, 1500, 24), (1, 300, 20000), (2, 9001, 3)],
+    *[(2, 40_001, 3), (1, 5000, 131)],
 ]
+# Less their first sample, these start within a pack.
+VIEW_SHAPES = [(701, 21), (12, 4099), (3, 300_001), (3, 21, 1025), (3, 4001, 33)]
 
 CASES = [
     *[case(shape, dtype) for shape in ROW_SHAPES for dtype in ("float32", "bfloat16")],
@@ -165,6 +164,10 @@ CASES = [
     *[case(shape, edit=mostly_minus_infinity) for shape in [(9, 21), (3, 4099), (3, 70000)]],
     case((9, 300), labels="soft-float32", edit=zero_targets_at_minus_infinity),
     case((7, 4, 3), axis=0),
+    *[without_first_sample(case(shape, "bfloat16", axis=1)) for shape in VIEW_SHAPES],
+    *[without_first_sample(case(s, "float16", "soft-float32", axis=1)) for s in VIEW_SHAPES[::2]],
+    *[case((700, 21), "float16", softcap=cap, upstream=64.0) for cap in (50.0, 1000.0)],
+    *[case((2001, 3), "bfloat16", t, weights=1, mask=1) for t in ("int64", "uint8", "float16")],
     case((3_000_000, 5), ignore_class=2, upstream=0.5),
     case((300_000, 64), "bfloat16", weights=1, reduction="mean_with_sample_weight"),
     case((8, 33), everywhere=True),

@@ -1,7 +1,8 @@
 import numpy as np
 
 import kerasops
-from tests.cases.cross_entropy import MIDDLE_SHAPES, ROW_SHAPES
+from tests.cases import without_first_sample
+from tests.cases.cross_entropy import MIDDLE_SHAPES, ROW_SHAPES, VIEW_SHAPES
 from tests.cases.losses import (
     REDUCTIONS,
     add_exclusions,
@@ -85,6 +86,7 @@ CASES = [
         for r in REDUCTIONS
     ],
     *[case(s, reduction=r) for s in [(7,), (0, 5), (4, 1)] for r in ("mean", None)],
+    *[without_first_sample(case(shape, axis=1)) for shape in VIEW_SHAPES],
     case((9, 100), labels="float32", margin=0.0),
     case((7, 4, 3), "float16", axis=0),
     case((8, 33), everywhere=True),

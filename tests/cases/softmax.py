@@ -1,8 +1,8 @@
 import numpy as np
 
 import kerasops
-from tests.cases import Case, floats
-from tests.cases.cross_entropy import MIDDLE_SHAPES, ROW_SHAPES
+from tests.cases import Case, floats, without_first_sample
+from tests.cases.cross_entropy import MIDDLE_SHAPES, ROW_SHAPES, VIEW_SHAPES
 
 
 def oracle(x, mask=True, axis=-1, logarithm=False):
@@ -55,6 +55,7 @@ CASES = [
         for mask in [(3, 1, 5, 16), (3, 1, 1, 16), (5, 16), (3, 4, 5, 1)]
     ],
     *[case((3, 4, 5, 6), axis=axis, mask=(3, 1, 5, 6)) for axis in [(1, 2), (-1, 1), (1, 2, 3), 0]],
+    *[without_first_sample(case(shape, axis=1)) for shape in VIEW_SHAPES],
     *[case(shape) for shape in [(1,), (4, 1), (0, 5)]],
     case((6, 40), "bfloat16", everywhere=True),
     case((4, 3, 8), mask=(4, 1, 8), logarithm=True, everywhere=True),

@@ -7,6 +7,7 @@
 // Measuring from m keeps large logits from cancelling.
 #pragma once
 
+#include "kernels/common/fast_math.cuh"
 #include "kernels/common/loss.cuh"
 #include "kernels/common/rows.cuh"
 #include "kernels/common/softmax_sums.cuh"
@@ -27,10 +28,13 @@ struct CrossEntropyOptions {
   float target_share, uniform_share, softcap, z_loss;
 };
 
-// Targets are the second input if there is one, and else class ids.
-template <class T, class U, class Targets>
+// Targets are the second input if there is one, and else class ids. `kUsual` promises that there is
+// no cap and that `uneven()` is false, which spares short rows many branches and registers.
+template <class T, class U, class Targets, bool kUsual = false>
 struct CrossEntropy : RowOp<T, U> {
   static constexpr bool kProbabilities = RowOp<T, U>::kHasSecond;
+  // With 16-bit logits instructions bound the speed, and their own error hides a little more.
+  static constexpr bool kNarrow = sizeof(T) == 2;
 
   struct Row {
     RowWeight weight;
@@ -52,9 +56,6 @@ struct CrossEntropy : RowOp<T, U> {
   };
 
   __device__ bool idle() const { return reduction.idle(); }
-  __device__ void expect(int64_t row) const {
-    if constexpr (!kProbabilities) targets.expect(row);
-  }
   __device__ void end(float sum) const { reduction.leave_partial(sum); }
 
   __device__ Row begin(int64_t row) const {
@@ -67,7 +68,10 @@ struct CrossEntropy : RowOp<T, U> {
   }
 
   // Whether the part of t that is not tied to a class id differs from class to class.
-  __device__ bool uneven() const { return kProbabilities || (smooth() && options.class_weight); }
+  __device__ bool uneven() const {
+    return kProbabilities || (!kUsual && smooth() && options.class_weight);
+  }
+  __device__ bool capped() const { return !kUsual && options.softcap != 0; }
   __device__ bool smooth() const { return options.uniform_share != 0; }
 
   template <int N>
@@ -77,18 +81,35 @@ struct CrossEntropy : RowOp<T, U> {
       t[k] = options.uniform_share;
       if constexpr (kProbabilities) t[k] += options.target_share * chunk.y[k];
     }
-    if (options.class_weight) {
+    if (!options.class_weight) return;
+    const float* weights = options.class_weight + chunk.first;
+    if constexpr (N % kPerPack<float> == 0) {
+      if (chunk.step == 1 && reinterpret_cast<uintptr_t>(weights) % kPackBytes == 0) {
+        const auto pack = *reinterpret_cast<const Pack<float, N>*>(weights);
 #pragma unroll
-      for (int k = 0; k < N; ++k) t[k] *= __ldg(options.class_weight + chunk.index(k));
+        for (int k = 0; k < N; ++k) t[k] *= pack.at[k];
+        return;
+      }
     }
+#pragma unroll
+    for (int k = 0; k < N; ++k) t[k] *= __ldg(weights + k * chunk.step);
   }
 
   template <int N>
   __device__ void cap(Chunk<N>& chunk) const {
-    if (options.softcap == 0) [[likely]]
+    if (!capped()) [[likely]]
       return;
+    // A third of `tanhf`'s instructions, for an error of 1e-7 times the cap.
+    constexpr float kLargestCap = 64;
+    if (kNarrow && options.softcap <= kLargestCap) {
+      const float rate = 2 * kLog2E * inverse_softcap, span = 2 * options.softcap;
 #pragma unroll
-    for (float& x : chunk.x) x = options.softcap * tanhf(x * inverse_softcap);
+      for (float& x : chunk.x)
+        x = options.softcap - span * fast_reciprocal(1 + fast_exp2(x * rate));
+    } else {
+#pragma unroll
+      for (float& x : chunk.x) x = options.softcap * tanhf(x * inverse_softcap);
+    }
   }
 
   template <int N>
@@ -105,13 +126,11 @@ struct CrossEntropy : RowOp<T, U> {
       for (float x : chunk.x) stats.distance -= options.uniform_share * (x - stats.softmax.max);
       stats.mass += N * options.uniform_share;
     }
-    if (!kProbabilities && chunk.spans(row.label)) [[unlikely]] {
-      float target = 0, logit = 0;
+    if (!kProbabilities && chunk.has(row.label)) [[unlikely]] {
+      float logit = chunk.x[0];
 #pragma unroll
-      for (int k = 0; k < N; ++k) {
-        if (chunk.index(k) == row.label) target = row.label_target, logit = chunk.x[k];
-      }
-      stats.add_target(target, logit);
+      for (int k = 1; k < N; ++k) logit = chunk.holds(k, row.label) ? chunk.x[k] : logit;
+      stats.add_target(row.label_target, logit);
     }
   }
 
@@ -126,7 +145,7 @@ struct CrossEntropy : RowOp<T, U> {
   __device__ float finish(Row& row, Stats stats, int64_t index, bool leader) const {
     // A row of -inf that no target weighs on has loss 0.
     const float sum = stats.softmax.sum == 0 && stats.mass == 0 ? 1 : stats.softmax.sum;
-    const float log_sum = logf(sum);
+    const float log_sum = kNarrow ? fast_log(sum) : logf(sum);
     float loss = stats.distance + stats.mass * log_sum, pull = stats.mass;
     if (options.z_loss != 0) {
       const float log_partition = stats.softmax.max + log_sum;
@@ -138,7 +157,7 @@ struct CrossEntropy : RowOp<T, U> {
     if (bad) row.weight = {};
     row.max = stats.softmax.max;
     row.even = uneven() ? 0 : row.weight.gradient * options.uniform_share;
-    row.gain = __fdividef(row.weight.gradient * pull, sum);
+    row.gain = row.weight.gradient * pull * fast_reciprocal(sum);
     return loss;
   }
 
@@ -155,15 +174,25 @@ struct CrossEntropy : RowOp<T, U> {
       for (int k = 0; k < N; ++k) gradient[k] -= row.weight.gradient * t[k];
     }
     // One branch for all that is rare keeps the usual path short.
-    const bool labelled = !kProbabilities && chunk.spans(row.label);
-    if (labelled | (options.softcap != 0) | !row.weight.live()) [[unlikely]] {
+    const bool labelled = !kProbabilities && chunk.has(row.label);
+    if (labelled | capped() | !row.weight.live()) [[unlikely]] {
+      if (labelled) {
+        const float pull = row.weight.gradient * row.label_target;
 #pragma unroll
-      for (int k = 0; k < N; ++k) {
-        if (labelled && chunk.index(k) == row.label)
-          gradient[k] -= row.weight.gradient * row.label_target;
-        const float tanh = chunk.x[k] * inverse_softcap;
-        if (options.softcap != 0) gradient[k] *= 1 - tanh * tanh;
-        if (!row.weight.live()) gradient[k] = 0;
+        for (int k = 0; k < N; ++k) {
+          if (chunk.holds(k, row.label)) gradient[k] -= pull;
+        }
+      }
+      if (capped()) {
+#pragma unroll
+        for (int k = 0; k < N; ++k) {
+          const float tanh = chunk.x[k] * inverse_softcap;
+          gradient[k] *= 1 - tanh * tanh;
+        }
+      }
+      if (!row.weight.live()) {
+#pragma unroll
+        for (float& each : gradient) each = 0;
       }
     }
 #pragma unroll

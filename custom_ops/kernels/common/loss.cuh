@@ -10,6 +10,7 @@
 #pragma once
 
 #include "kernels/common/device.cuh"
+#include "kernels/common/divisor.cuh"
 #include "kernels/common/labels.cuh"
 
 namespace kerasops {
@@ -36,15 +37,42 @@ class PerRow {
   PerRow() = default;
   PerRow(const Array& array, int64_t rows)
       : data_(static_cast<const T*>(array.data)),
-        repeat_(array.count() == 1 ? 0 : rows / std::max<int64_t>(array.count(), 1)) {}
+        repeat_(!array.present || array.count() == 1 ? 0
+                                                     : rows / std::max<int64_t>(array.count(), 1)) {
+  }
 
   __device__ T get(int64_t row, T if_absent) const {
     if (!data_) return if_absent;
     return data_[index(row)];
   }
 
+  // The values at these offsets from a row, or 1 if the tensor is absent. No load waits for
+  // another.
+  template <int N>
+  __device__ void gather(int64_t row, const int (&offsets)[N], T (&values)[N]) const {
+    if (uniform()) {
+      const T common = data_ ? *data_ : T(1);
+#pragma unroll
+      for (T& value : values) value = common;
+    } else if (repeat_ == 1) {
+#pragma unroll
+      for (int k = 0; k < N; ++k) values[k] = (data_ + row)[offsets[k]];
+    } else {
+#pragma unroll
+      for (int k = 0; k < N; ++k) values[k] = data_[repeat_.quotient(row + offsets[k])];
+    }
+  }
+
+  // The same for a run of rows, in fewer instructions. The tensor must be present.
+  template <int N>
+  __device__ void gather_run(const Run<N>& rows, T (&values)[N]) const {
+    const Run<N> own = rows.in_groups_of(repeat_);
+#pragma unroll
+    for (int k = 0; k < N; ++k) values[k] = (data_ + own.first)[own.offsets[k]];
+  }
+
   __host__ __device__ bool present() const { return data_ != nullptr; }
-  __host__ __device__ bool uniform() const { return !data_ || repeat_ == 0; }
+  __host__ __device__ bool uniform() const { return repeat_ == 0; }
 
   // Whether the rows from `first` to `last` share one value.
   __device__ bool alike(int64_t first, int64_t last) const {
@@ -52,12 +80,10 @@ class PerRow {
   }
 
  private:
-  __device__ int64_t index(int64_t row) const {
-    return repeat_ <= 1 ? row * repeat_ : divide(row, repeat_);
-  }
+  __device__ int64_t index(int64_t row) const { return repeat_ == 1 ? row : repeat_.quotient(row); }
 
   const T* data_ = nullptr;
-  int64_t repeat_ = 0;  // Rows per value, or 0 if all share one.
+  Divisor repeat_;  // Rows per value, or 0 if all share one.
 };
 
 // How a row takes part in the loss.
@@ -92,14 +118,23 @@ struct Reduction {
 
   __device__ bool idle() const { return reusable && upstream.get(0, 1) == 1; }
 
+  // Works out once what `weigh` would for each row.
+  __device__ void settle() {
+    scale = factor(), denominator = nullptr;
+    if (uniform()) common = weigh(0), settled = true;
+  }
+
   __device__ RowWeight weigh(int64_t row, bool ignored = false) const {
+    if (settled) return ignored ? RowWeight{0, 0} : common;
     const float weight = weights.get(row, 1), slope = upstream.get(row, 1) * factor();
     const bool kept = mask.get(row, true);
     return kept && !ignored && weight != 0 ? RowWeight{weight, weight * slope} : RowWeight{0, 0};
   }
 
   // Whether all rows weigh the same, or those from `first` to `last`.
-  bool uniform() const { return weights.uniform() && upstream.uniform() && mask.uniform(); }
+  __host__ __device__ bool uniform() const {
+    return weights.uniform() && upstream.uniform() && mask.uniform();
+  }
   __device__ bool alike(int64_t first, int64_t last) const {
     return first == last ||
            (weights.alike(first, last) && upstream.alike(first, last) && mask.alike(first, last));
@@ -136,6 +171,8 @@ struct Reduction {
   float scale;
   float least_count = -INFINITY;  // The least that a mean divides by.
   bool count_weights, reusable;
+  bool settled = false;  // Whether every row that is not ignored has the weight `common`.
+  RowWeight common{};
 };
 
 namespace loss {
@@ -225,10 +262,6 @@ class ClassLabels {
     const bool valid = label >= 0 && label < classes_;
     return {valid ? int(label) : -1, has_ignore_class_ && label == ignore_class_,
             valid && class_weight_ ? class_weight_[label] : 1};
-  }
-
-  __device__ void expect(int64_t row) const {
-    labels_.visit([row](const auto* data) { prefetch(data + row); });
   }
 
   __device__ float share(const Reduction& reduction, int64_t row) const {

@@ -19,14 +19,33 @@ struct Span {
   // The same stretch in a tensor with `factor` elements for each of these.
   __device__ Span times(int factor) const { return {first * factor, count * factor, packed}; }
 
+  // Whether this tensor's part is whole and aligned, even if another's is not.
+  template <int N, class T>
+  __device__ bool in_one(const T* tensor) const {
+    return packed ||
+           (count == N && reinterpret_cast<uintptr_t>(tensor + first) % alignof(Vector<T, N>) == 0);
+  }
+
   // A short span repeats its last element.
   template <int N, class T>
   __device__ Vector<T, N> read(const T* from) const {
-    if (packed) return *reinterpret_cast<const Vector<T, N>*>(from + first);
+    if (in_one<N>(from)) return *reinterpret_cast<const Vector<T, N>*>(from + first);
     Vector<T, N> vector;
 #pragma unroll
     for (int k = 0; k < N; ++k) vector.at[k] = from[first + min(k, count - 1)];
     return vector;
+  }
+
+  template <class T, int N>
+  __device__ void write(T* to, const Vector<T, N>& vector) const {
+    if (in_one<N>(to)) {
+      *reinterpret_cast<Vector<T, N>*>(to + first) = vector;
+      return;
+    }
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      if (k < count) to[first + k] = vector.at[k];
+    }
   }
 
   template <class T, int N>
@@ -41,7 +60,7 @@ struct Span {
   __device__ void store(T* to, const float (&values)[N], float factor = 1) const {
     if (!to) return;
     if constexpr (N % kPerPack<T> == 0) {
-      if (packed) {
+      if (in_one<N>(to)) {
 #pragma unroll
         for (int at = 0; at < N; at += kPerPack<T>) {
           float part[kPerPack<T>];
@@ -60,7 +79,7 @@ struct Span {
 
   int64_t first;
   int count;
-  bool packed;  // Whole and aligned.
+  bool packed;  // Known to be whole, and aligned in every tensor.
 };
 
 }  // namespace kerasops

@@ -9,6 +9,7 @@
 //   void load(Span, x[], y[])       The two numbers that each term depends on.
 //   Term term(x, y)
 //   void store(Span, gradient[])    Writes the gradients that are wanted, given those of x.
+//   void note(Span, Term[])         Optional. Sees the terms before they are weighted.
 #pragma once
 
 #include "kernels/common/loss.cuh"
@@ -24,16 +25,17 @@ struct Term {
 struct Terms {
   __device__ int64_t row(int64_t term) const {
     if (length == 1) return term;
-    if (inner == 1) return divide(term, length);
-    const int64_t line = divide(term, inner);
-    return term - (line - divide(line, length)) * inner;
+    if (inner == 1) return length.quotient(term);
+    const int64_t line = inner.quotient(term);
+    return term - (line - length.quotient(line)) * inner;
   }
 
   __device__ int64_t start(int64_t row) const {
-    return inner == 1 ? row * length : row + divide(row, inner) * inner * (length - 1);
+    return inner == 1 ? row * length : row + inner.quotient(row) * inner * (length - 1);
   }
 
-  int64_t count, length = 1, inner = 1;
+  int64_t count;
+  Divisor length = 1, inner = 1;
   PerRow<bool> mask;  // Over the leading axes of the terms.
 };
 
@@ -41,49 +43,47 @@ namespace terms {
 
 constexpr int kThreads = 256;
 
-// An absent tensor gives 1, or true.
-template <class T, int N, class Index>
-__device__ void gather(const PerRow<T>& tensor, Index index, T (&values)[N]) {
-#pragma unroll
-  for (T& value : values) value = 1;
-  if (!tensor.present()) return;
-#pragma unroll
-  for (int k = 0; k < N; ++k) values[k] = tensor.get(index(k), 1);
-}
-
 template <int N>
 __device__ void weigh(const Reduction& reduction, const Terms& terms, Span span,
                       RowWeight (&weights)[N]) {
-  const int64_t last = span.first + span.count - 1, first_row = terms.row(span.first);
-  const int64_t last_row = terms.row(last);
+  const Run<N> own = Run<N>::from(span.first, span.count);
+  const int64_t last = span.first + span.count - 1;
+  const int64_t first_row = terms.row(span.first), last_row = terms.row(last);
   // Rows run in order, unless the span passes the end of the inner axes.
   const bool in_order = terms.inner == 1 || last_row - first_row == span.count - 1;
-  if (in_order && reduction.alike(first_row, last_row) && terms.mask.alike(span.first, last)) {
-    weights[0] = reduction.weigh(first_row, !terms.mask.get(last, true));
+  if (in_order && reduction.alike(first_row, last_row)) {
+    weights[0] = reduction.weigh(first_row);
 #pragma unroll
     for (int k = 1; k < N; ++k) weights[k] = weights[0];
-    return;
-  }
-  int64_t rows[N] = {first_row};
-  int64_t next_start = (first_row + 1) * terms.length - span.first;
+  } else if (!in_order && terms.inner > INT32_MAX) {
 #pragma unroll
-  for (int k = 1; k < N; ++k) {
-    const bool starts = k == next_start && k < span.count;
-    rows[k] = terms.inner == 1 ? rows[k - 1] + starts : terms.row(min(span.first + k, last));
-    if (starts) next_start += terms.length;
-  }
-  // One tensor at a time, so that no load waits for another.
-  float losses[N], upstream[N];
-  bool kept[N], present[N];
-  gather(reduction.weights, [&](int k) { return rows[k]; }, losses);
-  gather(reduction.upstream, [&](int k) { return rows[k]; }, upstream);
-  gather(reduction.mask, [&](int k) { return rows[k]; }, kept);
-  gather(terms.mask, [&](int k) { return min(span.first + k, last); }, present);
-  const float factor = reduction.factor();
+    for (int k = 0; k < N; ++k)
+      weights[k] = reduction.weigh(terms.row(span.first + own.offsets[k]));
+  } else {
+    Run<N> rows = terms.inner == 1 ? own.in_groups_of(terms.length) : own;
+    if (!in_order) {
+      const Run<N> lines = own.in_groups_of(terms.inner), slabs = lines.in_groups_of(terms.length);
 #pragma unroll
-  for (int k = 0; k < N; ++k) {
-    weights[k] = {kept[k] && present[k] ? losses[k] : 0, losses[k] * (upstream[k] * factor)};
+      for (int k = 1; k < N; ++k) {
+        rows.offsets[k] += (slabs.offsets[k] - lines.offsets[k]) * int(terms.inner);
+      }
+    }
+    float losses[N], upstream[N];
+    bool kept[N];
+    reduction.weights.gather(first_row, rows.offsets, losses);
+    reduction.upstream.gather(first_row, rows.offsets, upstream);
+    reduction.mask.gather(first_row, rows.offsets, kept);
+    const float factor = reduction.factor();
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      weights[k] = {kept[k] ? losses[k] : 0, losses[k] * (upstream[k] * factor)};
+    }
   }
+  if (!terms.mask.present()) return;
+  bool kept[N];
+  terms.mask.gather_run(own, kept);
+#pragma unroll
+  for (int k = 0; k < N; ++k) weights[k].loss = kept[k] ? weights[k].loss : 0;
 }
 
 // Writes the span's results, and returns the sum of its weighted terms. `kPlain` says that there
@@ -97,6 +97,8 @@ __device__ float finish(const Op& op, const Reduction& reduction, const Terms& t
   bool zeros = Op::kSparse;
 #pragma unroll
   for (float each : y) zeros &= each == 0;
+  // A warp that took both ways would be slower than one that takes the long way.
+  if (Op::kSparse && span.packed) zeros = __all_sync(kAllLanes, zeros);
   if (zeros) {
 #pragma unroll
     for (int k = 0; k < N; ++k) results[k] = op.term(x[k], 0);
@@ -104,6 +106,7 @@ __device__ float finish(const Op& op, const Reduction& reduction, const Terms& t
 #pragma unroll
     for (int k = 0; k < N; ++k) results[k] = op.term(x[k], y[k]);
   }
+  if constexpr (requires { op.note(span, results); }) op.note(span, results);
   float losses[N], gradients[N], sum = 0;
 #pragma unroll
   for (int k = 0; k < N; ++k) {
@@ -119,11 +122,14 @@ __device__ float finish(const Op& op, const Reduction& reduction, const Terms& t
 
 // Weights take the registers that more packs would need.
 template <class Op, bool kPlain, int kDepth = kPlain ? Op::kDepth : 1>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kPlain           ? 0
+                                            : Op::kWidth > 4 ? 4
+                                                             : 5)
     each_term(Op op, Reduction reduction, Terms terms, bool aligned) {
   if (reduction.idle()) return;
   constexpr int N = Op::kWidth, kStep = kThreads * N, kTile = kDepth * kStep;
   const float slope = kPlain ? reduction.upstream.get(0, 1) * reduction.factor() : 0;
+  if (!kPlain) reduction.settle();
   float sum = 0, x[kDepth][N], y[kDepth][N];
   for (int64_t tile = int64_t(blockIdx.x) * kTile; tile < terms.count;
        tile += int64_t(gridDim.x) * kTile) {
