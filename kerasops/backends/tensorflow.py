@@ -82,6 +82,26 @@ class TensorFlowBackend(base.Backend):
     def split(self, tensor: Tensor, sizes: Sequence[int], axis: int) -> Sequence[Tensor]:
         return tf.split(tensor, sizes, axis)  # Keras's hides the sizes from shape inference.
 
+    def take_along_axis(self, tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
+        if not is_in_xla():
+            return super().take_along_axis(tensor, indices, axis)
+        # Keras's counts all elements in 32 bits, and XLA compiles the fallback beside the kernel.
+        sizes, rank = _sizes(indices), len(indices.shape)
+        places = [
+            tf.broadcast_to(tf.reshape(tf.range(size), [-1, *[1] * (rank - 1 - at)]), sizes)
+            for at, size in enumerate(sizes)
+        ]
+        places[axis] = tf.cast(indices, tf.int32)
+        coordinates = tf.stack(places, -1)
+
+        @tf.custom_gradient  # TensorFlow's own fails on a size that depends on data.
+        def take(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+            return tf.gather_nd(x, coordinates), lambda upstream: tf.tensor_scatter_nd_add(
+                tf.zeros_like(x), coordinates, upstream
+            )
+
+        return take(tensor)
+
     def squeeze(self, tensor: Tensor, axis: int) -> Tensor:
         return tf.squeeze(tensor, axis)  # Keras's refuses an axis of unknown size.
 
