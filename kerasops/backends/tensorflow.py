@@ -44,6 +44,13 @@ def _sizes(tensor: Tensor) -> list[Any]:
     return [tf.shape(tensor)[i] if size is None else size for i, size in enumerate(tensor.shape)]
 
 
+@functools.lru_cache(512)
+def _shape_tensor(*sizes: int) -> Tensor:
+    """Converting a list costs an eager call several times what a reshape does."""
+    with tf.device("CPU"):
+        return tf.constant(sizes, tf.int64)
+
+
 class TensorFlowBackend(base.Backend):
     def __init__(self) -> None:
         self._traced: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -73,6 +80,11 @@ class TensorFlowBackend(base.Backend):
                 f"kerasops needs to know the rank of {tensor.name}. Set it with `tf.ensure_shape`."
             )
         return tuple(tensor.shape)
+
+    def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+        if tf.executing_eagerly() and all(isinstance(size, int) for size in shape):
+            return tf.reshape(tensor, _shape_tensor(*shape))
+        return super().reshape(tensor, shape)
 
     def confirm_shape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
         # XLA would drop an assertion, and a reshape compares only the number of elements.
