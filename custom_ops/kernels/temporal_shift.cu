@@ -3,6 +3,8 @@
 // A thread owns one word of the frame and a run of consecutive frames. It reads each word once and
 // blends neighbours in time through bit masks, so a word may straddle channel groups, as it does
 // with 3 channels or 7x7 maps. The word is the widest that the frame's size and the pointers allow.
+// Where that would be 2 bytes, or frames are so small that a warp would span many, each thread
+// instead gathers one pack of the output.
 #include "kernels/common/device.cuh"
 
 namespace kerasops {
@@ -84,6 +86,34 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+constexpr int kMostClipUnits = 1 << 30;  // So that an `int` can reach a frame past either end.
+
+// For clips of fewer than `kMostClipUnits`, with no frame before them.
+__global__ void __launch_bounds__(kThreads)
+    gather_frames(const Unit* __restrict__ input, Unit* __restrict__ output, Shift shift) {
+  constexpr int kUnits = kPerPack<Unit>;
+  const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kUnits;
+  const int count = min(shift.frames * shift.frame_units - first, int64_t(kUnits));
+  const int frame = shift.frame_units, clip = shift.clip_frames * frame, period = shift.period;
+  int in_clip = first - divide(first, clip) * clip, place = unsigned(in_clip) % period;
+  auto within = [&](int begin, int end) { return place >= begin && place < end; };
+  Pack<Unit> pack;
+#pragma unroll
+  for (int k = 0; k < kUnits; ++k) {
+    const int away = within(shift.past_begin, shift.past_end)       ? -frame
+                     : within(shift.future_begin, shift.future_end) ? frame
+                                                                    : 0;
+    pack.at[k] = k < count && unsigned(in_clip + away) < clip ? (input + first)[k + away] : 0;
+    if (++place == period) place = 0;
+    if (++in_clip == clip) in_clip = 0;
+  }
+  if (count == kUnits) return store_streaming(output + first, pack);
+#pragma unroll
+  for (int k = 0; k < kUnits; ++k) {
+    if (k < count) output[first + k] = pack.at[k];
+  }
+}
+
 template <int kUnits, int kRun>
 void launch_runs(const Args& args, const Shift& shift, const void* before) {
   using Word = Word<kUnits>;
@@ -106,6 +136,13 @@ void launch_shift(const Args& args) {
       edge("past_end"), edge("future_begin"), edge("future_end")};
   const uintptr_t offsets = uintptr_t(args.data<void>("x")) | uintptr_t(args.data<void>("y")) |
                             uintptr_t(before) | shift.frame_units * sizeof(Unit);
+  constexpr int kSmallFrameUnits = 64;  // A cache line.
+  if ((offsets % 4 || shift.frame_units < kSmallFrameUnits) && !before &&
+      pack_aligned(args.data<void>("y")) && clip_frames * shift.frame_units < kMostClipUnits) {
+    const int64_t packs = ceil_div(frames * shift.frame_units, kPerPack<Unit>);
+    return launch(args, gather_frames, {ceil_div(packs, kThreads), kThreads}, args.data<Unit>("x"),
+                  args.data<Unit>("y"), shift);
+  }
   // Narrower words take longer runs, to keep as many bytes in flight.
   if (offsets % 16 == 0) return launch_runs<8, 4>(args, shift, before);
   if (offsets % 8 == 0) return launch_runs<4, 8>(args, shift, before);

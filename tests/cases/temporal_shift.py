@@ -64,12 +64,14 @@ CASES = [
     *[case(shape, paddle(1, 1)) for shape in [(3, 1, 4), (0, 3, 4), (2, 0, 4), (1, 2, 0, 3, 4)]],
     case((0, 2, 2, 4), paddle(1, 1), num_segments=3),
     case((3, 1, 1, 4), paddle(1, 1), num_segments=1),
-    # Words of 2, 4, 8 and 16 bytes that straddle groups, in clips shorter and longer than a run.
+    # Odd frames, and words of 4, 8 and 16 bytes that straddle groups, in short and long clips.
     *[
-        case((clips, frames, 17, width, 3), paddle(1, 1), "bfloat16", shift_ratio=0.34)
+        case((clips, frames, 23, width, 3), paddle(1, 1), "bfloat16", shift_ratio=0.34)
         for clips, frames in [(41, 3), (3, 37)]
         for width in (1, 2, 4, 8)
     ],
+    # Small frames are gathered, here in several blocks and with a partial last pack.
+    case((301, 3, 7), paddle(1, 2), "bfloat16"),
     case((16, 40, 7, 7), paddle(10, 10), "bfloat16", first=True, num_segments=8),
     case((3, 8, 14, 14, 64), tsm(8), convention="tsm", shift_ratio=0.125),
     case((3, 4, 2, 2, 8), paddle(2, 2), "bfloat16", everywhere=True),
