@@ -1,9 +1,10 @@
 // The maximum of each column of one map plus that of each row of another.
 //
-// Forward: two reads and a write. Backward: two writes, and two reads of the upstream gradient. For
-// packed maps both reads are in one launch, so the second finds the cache warm. The size regimes
-// are those of common/lines.cuh.
+// Forward: two reads and a write. Backward: two writes, and two reads of the upstream gradient.
+// Both reads are in one launch, so the second finds the cache warm. The size regimes are those of
+// common/tiles.cuh.
 #include "kernels/common/running_max.cuh"
+#include "kernels/common/tiles.cuh"
 
 namespace kerasops {
 namespace {
@@ -61,97 +62,161 @@ __device__ void for_lines(Visit visit) {
   }
 }
 
+template <class State, class Tiles>
+__device__ void take_segments(State& state, const Tiles& tiles,
+                              const typename Tiles::Data (&data)[Tiles::kTiles]) {
+  for_lines<Tiles>([&](int t, int w, int line) {
+#pragma unroll
+    for (int k = 0; k < kSegment; ++k) {
+      state.take(line, int(tiles.segment()) * kSegment + k, data[t].steps[k].at[w]);
+    }
+  });
+}
+
 // Every thread of a line gets its result.
-template <class State, class Tiles, class T>
-__device__ State reduce(const LinePlan& plan, Tiles& tiles, const T* input) {
+template <class State>
+__device__ State joined(const LinePlan& plan, TileThread thread, const State& own) {
+  if (plan.depth == 1) return own;
+  SegmentJoiner<State> joiner(plan, thread);
+  joiner.join(own);
+  return joiner.total();
+}
+
+// Reduces each line of `input` to a `State`, between calls of `open()` and `close(state)`. Then, if
+// there is an output, `fill(state, data)` makes each of its segments.
+template <class State, class T, Packed kPacked>
+__device__ void reduce_and_fill(const LinePlan& plan, PackedTiles<T, kPacked>& tiles,
+                                const T* input, T* output, auto open, auto close, auto fill) {
+  using Tiles = PackedTiles<T, kPacked>;
+  open();
   State state = State::start();
   for (int turn = 0; turn < plan.chunks; ++turn) {
     tiles.seek(turn);
     typename Tiles::Data data[Tiles::kTiles];
     tiles.load(input, data, State::blank());
-    for_lines<Tiles>([&](int t, int w, int line) {
-#pragma unroll
-      for (int k = 0; k < kSegment; ++k) {
-        state.take(line, int(tiles.segment) * kSegment + k, data[t].steps[k].at[w]);
+    take_segments(state, tiles, data);
+  }
+  state = joined(plan, tiles.thread, state);
+  close(state);
+  for (int turn = 0; output && turn < plan.chunks; ++turn) {
+    tiles.seek(turn);
+    typename Tiles::Data data[Tiles::kTiles];
+    fill(state, data);
+    tiles.store(output, data);
+  }
+}
+
+// The last chunk to be read is the first to be filled, since a thread may have many lines in it.
+template <class State, class T>
+__device__ void reduce_and_fill(const LinePlan& plan, StagedTiles<T>& tiles, const T* input,
+                                T* output, auto open, auto close, auto fill) {
+  const int last = plan.chunks - 1;
+  State state = State::start();
+  for (int turn = 0; turn <= (output ? 2 * last : last); ++turn) {
+    const bool reads = turn <= last, fills = output && turn >= last;
+    tiles.seek(reads ? turn : turn - plan.chunks);
+    const Stage<T> stage = tiles.elements(output ? output : input);
+    __syncthreads();
+    if (reads) {
+      stage.start_load(input);
+      await_copies();
+      __syncthreads();
+    }
+    tiles.for_lines([&] {
+      if (turn == 0) open(), state = State::start();
+      if (reads) {
+        tiles.template for_segments<true, false>(
+            stage, State::blank(), [&](auto& data) { take_segments(state, tiles, data); });
+      }
+      if (turn == last) state = joined(plan, tiles.thread, state), close(state);
+      if (fills) {
+        tiles.template for_segments<false, true>(stage, T(),
+                                                 [&](auto& data) { fill(state, data); });
       }
     });
+    if (fills) __syncthreads(), stage.store(output);
   }
-  if (plan.depth == 1) return state;
-  SegmentJoiner<State> joiner(plan, tiles.thread);
-  joiner.join(state);
-  return joiner.total();
 }
 
 // For columns there is no `y`, and it writes `column_max`. For rows it adds that to their maximum.
 template <class T, class Tiles>
 __global__ void __launch_bounds__(kTileThreads, Tiles::kBlocksPerProcessor)
-    pool_lines(LinePlan plan, const T* input, int* winners, T* column_max, int64_t height, T* y) {
+    pool_lines(typename Tiles::Plan plan, const T* input, int* winners, T* column_max,
+               int64_t height, T* y) {
+  using State = Best<T, Tiles::kLines>;
   Tiles tiles(plan, blockIdx.x);
-  const auto best = reduce<Best<T, Tiles::kLines>>(plan, tiles, input);
-  for_lines<Tiles>([&](int t, int w, int line) {
-    if (tiles.thread.rank || !tiles.exists(t)) return;
-    winners[tiles.place(t) + w] = best.index[line];
-    if (!y) column_max[tiles.place(t) + w] = T(best.max[line]);
-  });
-  for (int turn = 0; y && turn < plan.chunks; ++turn) {
-    tiles.seek(turn);
-    typename Tiles::Data data[Tiles::kTiles];
+  auto keep = [&](const State& best) {
 #pragma unroll
     for (int t = 0; t < Tiles::kTiles; ++t) {
-      tiles.fetch(column_max, t, divide(tiles.slab[t], height), data[t], T());
+      if (tiles.thread.rank || !tiles.exists(t)) continue;
+      Adjacent<int, Tiles::kWidth> indices;
+      Adjacent<T, Tiles::kWidth> maxima;
+#pragma unroll
+      for (int w = 0; w < Tiles::kWidth; ++w) {
+        indices.at[w] = best.index[t * Tiles::kWidth + w],
+        maxima.at[w] = T(best.max[t * Tiles::kWidth + w]);
+      }
+      indices.store(winners + tiles.place(t));
+      if (!y) maxima.store(column_max + tiles.place(t));
+    }
+  };
+  auto add_maxima = [&](const State& best, auto& data) {
+#pragma unroll
+    for (int t = 0; t < Tiles::kTiles; ++t) {
+      tiles.fetch(column_max, t, divide(tiles.slab(t), height), data[t], T());
     }
     for_lines<Tiles>([&](int t, int w, int line) {
 #pragma unroll
       for (auto& step : data[t].steps) step.at[w] += T(best.max[line]);
     });
-    tiles.store(y, data);
-  }
+  };
+  reduce_and_fill<State>(plan, tiles, input, y, [] {}, keep, add_maxima);
 }
 
 // Gives each line's winner the sum of the line's upstream gradient.
-template <class T>
+template <class T, class Tiles>
 struct Credit {
-  template <class Tiles>
   __device__ void run(int block) const {
+    using State = Sums<T, Tiles::kLines>;
     Tiles tiles(plan, block);
-    int winner[Tiles::kLines];
-    for_lines<Tiles>([&](int t, int w, int line) {
-      winner[line] = tiles.exists(t) ? winners[tiles.place(t) + w] : 0;
-    });
-    const auto sums = reduce<Sums<T, Tiles::kLines>>(plan, tiles, upstream);
-    for (int turn = 0; turn < plan.chunks; ++turn) {
-      tiles.seek(turn);
-      typename Tiles::Data data[Tiles::kTiles];
-      for_lines<Tiles>([&](int t, int w, int line) {
-        const int own = winner[line] - int(tiles.segment) * kSegment;
-#pragma unroll
-        for (int k = 0; k < kSegment; ++k)
-          data[t].steps[k].at[w] = T(k == own ? sums.sum[line] : 0);
+    // Else each of a thread's lines would wait for its winner.
+    if constexpr (Tiles::kStaged) {
+      tiles.for_lines([&] {
+        if (tiles.exists(0)) prefetch(winners + tiles.place(0));
       });
-      tiles.store(gradient, data);
     }
+    int winner[Tiles::kLines];
+    auto find_winners = [&] {
+      for_lines<Tiles>([&](int t, int w, int line) {
+        winner[line] = tiles.exists(t) ? winners[tiles.place(t) + w] : 0;
+      });
+    };
+    auto credit = [&](const State& sums, auto& data) {
+      for_lines<Tiles>([&](int t, int w, int line) {
+        const int own = winner[line] - int(tiles.segment()) * kSegment;
+        const T sum(sums.sum[line]);
+#pragma unroll
+        for (int k = 0; k < kSegment; ++k) data[t].steps[k].at[w] = k == own ? sum : T(0.f);
+      });
+    };
+    reduce_and_fill<State>(
+        plan, tiles, upstream, gradient, find_winners, [](const State&) {}, credit);
   }
 
-  LinePlan plan;
+  typename Tiles::Plan plan;
   const T* upstream;
   const int* winners;
   T* gradient;
 };
 
-template <class T, class Tiles>
-__global__ void __launch_bounds__(kTileThreads, Tiles::kBlocksPerProcessor)
-    credit_lines(Credit<T> credit) {
-  credit.template run<Tiles>(blockIdx.x);
-}
-
 template <class T, class ColumnTiles, class RowTiles>
 __global__ void __launch_bounds__(kTileThreads, ColumnTiles::kBlocksPerProcessor)
-    credit_together(Credit<T> columns, Credit<T> rows, Interleaving order) {
+    credit_together(Credit<T, ColumnTiles> columns, Credit<T, RowTiles> rows, Interleaving order) {
   const auto turn = order.turn();
   if (turn.second) {
-    columns.template run<ColumnTiles>(turn.block);
+    columns.run(turn.block);
   } else {
-    rows.template run<RowTiles>(turn.block);
+    rows.run(turn.block);
   }
 }
 
@@ -159,29 +224,41 @@ struct MapLines {
   MapLines(const Args& args, bool aligned)
       : columns(args.size("O"), args.size("h"), args.size("w") * args.size("I"), false, aligned),
         rows(args.size("O") * args.size("h"), args.size("w"), args.size("I"), false, aligned) {
-    if (std::max(columns.length, rows.length) > INT32_MAX / 2) {
-      throw std::invalid_argument("Center pooling takes maps of at most 2^30 rows and columns.");
+    if (std::max(columns.length, rows.length) > 1 << 30) {
+      throw std::invalid_argument(
+          "Center pooling takes maps of at most 2^30 rows and columns. Received: " +
+          std::to_string(columns.length) + " by " + std::to_string(rows.length) + ".");
     }
   }
 
   LinePlan columns, rows;
 };
 
+int* winners_of(const Args& args, const char* name) {
+  int* winners = args.data<int>(name);
+  if (reinterpret_cast<uintptr_t>(winners) % sizeof(int)) {
+    throw std::invalid_argument("`" + std::string(name) +
+                                "` must start at a multiple of 4 bytes. Pass a copy of it.");
+  }
+  return winners;
+}
+
 void forward(const Args& args) {
   if (args.array("a").count() == 0) return;
   dispatch_float(args, "a", [&]<class T>() {
     T *a = args.data<T>("a"), *b = args.data<T>("b"), *y = args.data<T>("y");
     T* column_max = args.data<T>("column_max");
-    const MapLines map(args, pack_aligned(a, b, y, column_max));
-    auto pool = [&](const LinePlan& lines, const T* input, const char* winners, T* output) {
-      dispatch_access<T>(lines, [&]<class Tiles>() {
-        const LinePlan plan = Tiles::tiled(lines);
-        launch(args, pool_lines<T, Tiles>, {plan.blocks, plan.threads()}, plan, input,
-               args.data<int>(winners), column_max, args.size("h"), output);
+    int *a_winners = winners_of(args, "a_winners"), *b_winners = winners_of(args, "b_winners");
+    const MapLines map(args, pack_aligned(a, b, y, column_max, a_winners, b_winners));
+    auto pool = [&](const LinePlan& lines, const T* input, int* winners, T* output) {
+      dispatch_tiles<T, Work::kReduction>(lines, [&]<class Tiles>() {
+        const auto plan = Tiles::tiled(lines);
+        launch(args, pool_lines<T, Tiles>, {plan.blocks, plan.threads, plan.shared_bytes}, plan,
+               input, winners, column_max, args.size("h"), output);
       });
     };
-    pool(map.columns, a, "a_winners", nullptr);
-    pool(map.rows, b, "b_winners", y);
+    pool(map.columns, a, a_winners, nullptr);
+    pool(map.rows, b, b_winners, y);
   });
 }
 
@@ -190,22 +267,16 @@ void backward(const Args& args) {
   dispatch_float(args, "upstream", [&]<class T>() {
     T *upstream = args.data<T>("upstream"), *a = args.data<T>("a"), *b = args.data<T>("b");
     const MapLines map(args, pack_aligned(upstream, a, b));
-    Credit<T> columns{map.columns, upstream, args.data<int>("a_winners"), a};
-    Credit<T> rows{map.rows, upstream, args.data<int>("b_winners"), b};
-    auto together = [&]<class ColumnTiles, class RowTiles>() {
-      columns.plan = ColumnTiles::tiled(map.columns), rows.plan = RowTiles::tiled(map.rows);
-      const Interleaving order{rows.plan.blocks, columns.plan.blocks};
-      launch(args, credit_together<T, ColumnTiles, RowTiles>,
-             {order.grid(), columns.plan.threads()}, columns, rows, order);
-      return true;
-    };
-    if (dispatch_packed_pair<T>(map.columns, map.rows, together)) return;
-    for (Credit<T> credit : {columns, rows}) {
-      dispatch_access<T>(credit.plan, [&]<class Tiles>() {
-        credit.plan = Tiles::tiled(credit.plan);
-        launch(args, credit_lines<T, Tiles>, {credit.plan.blocks, credit.plan.threads()}, credit);
-      });
-    }
+    dispatch_tile_pair<T, Work::kReduction>(
+        map.columns, map.rows, [&]<class ColumnTiles, class RowTiles>() {
+          const Credit<T, ColumnTiles> columns{ColumnTiles::tiled(map.columns), upstream,
+                                               winners_of(args, "a_winners"), a};
+          const Credit<T, RowTiles> rows{RowTiles::tiled(map.rows), upstream,
+                                         winners_of(args, "b_winners"), b};
+          const Interleaving order{rows.plan.blocks, columns.plan.blocks};
+          launch(args, credit_together<T, ColumnTiles, RowTiles>,
+                 order.grid(rows.plan, columns.plan), columns, rows, order);
+        });
   });
 }
 

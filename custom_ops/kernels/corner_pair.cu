@@ -3,9 +3,9 @@
 // Each direction is a scan of common/scan.cuh. Forward, the second adds to the output of the first;
 // backward, both read the upstream gradient.
 //
-//   Packed maps  Both scans are in one launch, and what they share stays in the cache. Forward:
-//                two reads and a write. Backward: a read and two writes.
-//   Otherwise    One scan follows the other, which moves half as much again.
+//   Many lines  Both scans are in one launch, and what they share stays in the cache. Forward: two
+//               reads and a write. Backward: a read and two writes.
+//   Few lines   One scan follows the other, which moves half as much again.
 #include <cuda/atomic>
 
 #include "kernels/common/scan.cuh"
@@ -24,8 +24,8 @@ struct Progress {
     if (threadIdx.x == 0) Counter(done[block / kGroup]).fetch_add(1, cuda::memory_order_release);
   }
 
-  __device__ void await(int64_t first, int64_t last) const {
-    for (int64_t group = first / kGroup + threadIdx.x; group <= last / kGroup;
+  __device__ void await(Range awaited) const {
+    for (int64_t group = awaited.begin / kGroup + threadIdx.x; group * kGroup < awaited.end;
          group += blockDim.x) {
       const int members = min(blocks - group * kGroup, int64_t(kGroup));
       while (Counter(done[group]).load(cuda::memory_order_acquire) < members) {
@@ -38,58 +38,51 @@ struct Progress {
   int64_t blocks;
 };
 
-template <class Tiles>
-__host__ __device__ int lines_per_block(const LinePlan& plan) {
-  return plan.slabs * plan.width * Tiles::kLines;
-}
-
-// Two column scans and the addend need the registers that a third block would take.
+// Two packed column scans and the addend need the registers that more blocks would take.
 template <class DownTiles, class AcrossTiles, class State>
-constexpr int kTogetherBlocks = AcrossTiles::kRows ? kScanBlocks<DownTiles, State> : 2;
+constexpr int kTogetherBlocks =
+    AcrossTiles::kWidth > 1 ? 4 : kScanBlocks<DownTiles, State, State::kWritesRecords>;
 
 template <class T, class DownTiles, class AcrossTiles, template <class, int> class Scan>
 __global__ void __launch_bounds__(
     kTileThreads, kTogetherBlocks<DownTiles, AcrossTiles, Scan<T, DownTiles::kLines>>)
-    scan_together(ScanJob<T> down, ScanJob<T> across, Interleaving order, Progress progress) {
+    scan_together(ScanJob<T, typename DownTiles::Plan> down,
+                  ScanJob<T, typename AcrossTiles::Plan> across, Interleaving order,
+                  Progress progress) {
   constexpr bool kForward = Scan<T, 2>::kWritesRecords;
   const auto turn = order.turn();
   if (turn.block < 0) return;
-  auto scan = [&]<class Tiles>(const ScanJob<T>& job, Tiles tiles, auto finish) {
+  auto scan = [&]<class Tiles, ScanRole kRole>(const auto& job) {
     using State = Scan<T, Tiles::kLines>;
+    Tiles tiles(job.plan, turn.block);
     SegmentJoiner<State> joiner(job.plan, tiles.thread);
     State carry = State::start();
-    scan_chunks<kForward>(job, tiles, joiner, 0, job.plan.chunks, carry,
-                          [&](auto& data) { finish(tiles, data); });
+    for (int chunk = 0; chunk < job.plan.chunks; ++chunk) {
+      tiles.seek(chunk);
+      scan_chunk<kRole>(job, tiles, joiner, carry, [&] {
+        if (chunk) return;
+        const Range maps = DownTiles::slabs_of(down.plan, turn.block);
+        const int64_t height = down.plan.length;
+        progress.await(
+            AcrossTiles::blocks_of(across.plan, {maps.begin * height, maps.end * height}));
+      });
+    }
   };
 
-  if (!turn.second) {
-    scan(across, AcrossTiles(across.plan, turn.block),
-         [&](auto& tiles, auto& data) { tiles.template store<!kForward>(across.output, data); });
+  if (turn.second) {
+    scan.template operator()<DownTiles, ScanRole{.shares_cache = true, .adds = kForward}>(down);
+  } else {
+    scan.template operator()<AcrossTiles, ScanRole{.shares_cache = true, .feeds = kForward}>(
+        across);
     if (kForward) progress.report(turn.block);
-    return;
   }
-  bool waits = kForward;
-  scan(down, DownTiles(down.plan, turn.block), [&](auto& tiles, auto& data) {
-    if (waits) {
-      const int64_t own = lines_per_block<DownTiles>(down.plan),
-                    theirs = lines_per_block<AcrossTiles>(across.plan);
-      const int64_t first_plane = divide(turn.block * own, down.plan.inner);
-      const int64_t end_plane =
-          min(divide((turn.block + 1) * own - 1, down.plan.inner) + 1, down.plan.outer);
-      const int64_t plane_lines = down.plan.length * across.plan.inner;
-      progress.await(divide(first_plane * plane_lines, theirs),
-                     divide(end_plane * plane_lines - 1, theirs));
-      waits = false;
-    }
-    if (kForward) add_output(down, tiles, data);
-    tiles.template store<true>(down.output, data);
-  });
 }
 
 // Returns false, and does nothing, for maps that two launches suit better.
 template <template <class, int> class Scan, class T, class DownTiles, class AcrossTiles>
-bool try_together(const Args& args, ScanJob<T> down, ScanJob<T> across) {
-  down.plan = DownTiles::tiled(down.plan), across.plan = AcrossTiles::tiled(across.plan);
+bool try_together(const Args& args, const ScanJob<T>& columns, const ScanJob<T>& rows) {
+  const auto down = columns.template tiled<DownTiles>();
+  const auto across = rows.template tiled<AcrossTiles>();
   Interleaving order{across.plan.blocks, down.plan.blocks};
   const Progress progress{static_cast<int*>(args.workspace()), order.first_blocks};
   const int64_t counter_bytes = ceil_div(progress.blocks, Progress::kGroup) * sizeof(int);
@@ -101,12 +94,12 @@ bool try_together(const Args& args, ScanJob<T> down, ScanJob<T> across) {
     const int64_t needed =
         ceil_div(order.second_blocks, down.plan.outer) + 2 +
         ceil_div((Progress::kGroup + 2) * order.second_blocks, order.first_blocks);
-    // Time for the awaited blocks to finish. More would push their output from the cache.
-    constexpr int kMarginPerProcessor = 2;
-    order.lag = std::min(needed + processors * kMarginPerProcessor, order.second_blocks);
+    // A block more for each processor is time for the awaited ones to finish. More would push their
+    // output from the cache.
+    order.lag = std::min(needed + processors, order.second_blocks);
     check_cuda(cudaMemsetAsync(progress.done, 0, counter_bytes, cudaStream_t(args.stream())));
   }
-  launch(args, scan_together<T, DownTiles, AcrossTiles, Scan>, {order.grid(), down.plan.threads()},
+  launch(args, scan_together<T, DownTiles, AcrossTiles, Scan>, order.grid(down.plan, across.plan),
          down, across, order, progress);
   return true;
 }
@@ -116,14 +109,14 @@ void scan_both(const Args& args, bool reverse, const T* a, T* from_a, const T* b
   const int64_t outer = args.size("O"), height = args.size("h"), width = args.size("w"),
                 inner = args.size("I");
   if (outer * height * width * inner == 0) return;
-  const ScanJob<T> down(outer, height, width * inner, reverse, a, from_a,
-                        args.data<uint8_t>("a_records"));
-  const ScanJob<T> across(outer * height, width, inner, reverse, b, from_b,
-                          args.data<uint8_t>("b_records"));
+  const auto down =
+      scan_job(outer, height, width * inner, reverse, a, from_a, args.data<uint8_t>("a_records"));
+  const auto across =
+      scan_job(outer * height, width, inner, reverse, b, from_b, args.data<uint8_t>("b_records"));
   auto together = [&]<class DownTiles, class AcrossTiles>() {
     return try_together<Scan, T, DownTiles, AcrossTiles>(args, down, across);
   };
-  if (dispatch_packed_pair<T>(down.plan, across.plan, together)) return;
+  if (dispatch_tile_pair<T, Work::kScan>(down.plan, across.plan, together)) return;
   launch_scan<Scan>(args, across);
   launch_scan<Scan, Scan<T, 2>::kWritesRecords>(args, down);
 }

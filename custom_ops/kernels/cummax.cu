@@ -6,19 +6,14 @@ namespace kerasops {
 namespace {
 
 template <class T>
-ScanJob<T> scan_job(const Args& args, bool reverse, const char* input, const char* output) {
-  return {args.size("O"),
-          args.size("c"),
-          args.size("I"),
-          reverse,
-          args.data<T>(input),
-          args.data<T>(output),
-          args.optional<uint8_t>("records")};
+ScanJob<T> job_of(const Args& args, bool reverse, const char* input, const char* output) {
+  return scan_job<T>(args.size("O"), args.size("c"), args.size("I"), reverse, args.data<T>(input),
+                     args.data<T>(output), args.optional<uint8_t>("records"));
 }
 
 void forward(const Args& args) {
   auto scan = [&]<class T>() {
-    launch_scan<RunningMax>(args, scan_job<T>(args, args.option("reverse"), "x", "y"));
+    launch_scan<RunningMax>(args, job_of<T>(args, args.option("reverse"), "x", "y"));
   };
   switch (args.array("x").dtype) {
     case DType::kInt32:
@@ -36,8 +31,7 @@ void forward(const Args& args) {
 
 void backward(const Args& args) {
   dispatch_float(args, "upstream", [&]<class T>() {
-    launch_scan<RecordSums>(args,
-                            scan_job<T>(args, !args.option("reverse"), "upstream", "gradient"));
+    launch_scan<RecordSums>(args, job_of<T>(args, !args.option("reverse"), "upstream", "gradient"));
   });
 }
 

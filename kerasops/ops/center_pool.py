@@ -12,6 +12,8 @@ from kerasops.ops.common import arguments, dispatch, maps
 from kerasops.ops.common.loss import select
 from kerasops.ops.common.symbolic import symbolic
 
+_LONGEST = 2**30  # Twice an index must fit int32.
+
 
 def _output_spec(a: Any, b: Any, data_format: str | None = None) -> keras.KerasTensor:
     maps.height_axis(data_format)
@@ -47,6 +49,12 @@ class _CenterPool:
         self.options = {"axis": axis}
 
     def fallback(self, inputs: Tensors) -> Tensor:
+        sizes = backend.shape(inputs["a"])[self.axis : self.axis + 2]
+        if any(isinstance(size, int) and size > _LONGEST for size in sizes):
+            raise ValueError(
+                "Center pooling takes maps of at most 2^30 rows and columns. "
+                f"Received: {sizes[0]} by {sizes[1]}."
+            )
         a, b = maps.widened_pair(inputs)
         if 0 not in backend.shape(a):
             a, b = _first_maximum(a, self.axis), _first_maximum(b, self.axis + 1)

@@ -55,14 +55,17 @@ CASES = [
     *[pair_case((2, 3, 4, 5), corner, form) for corner in CORNERS for form in FORMATS],
     *[pair_case(shape, CORNERS[0], FORMATS[0]) for shape in [(2, 0, 3, 2), (1, 1, 1, 1)]],
     pair_case((3, 2, 2, 4), CORNERS[1], FORMATS[0], "bfloat16", everywhere=True),
-    # The first four are packed and large enough for one launch; the others take two.
+    # The last three take two launches. The others are large enough for one, packed or staged.
     *[
         pair_case(shape, corner, form, dtype)
         for shape, form in [
             ((45, 11, 13, 296), FORMATS[0]),
             ((3, 70, 128, 128), FORMATS[0]),
-            ((9, 130, 9, 128), FORMATS[1]),
-            ((50, 130, 19, 24), FORMATS[1]),
+            ((13, 130, 9, 128), FORMATS[1]),
+            ((50, 130, 19, 32), FORMATS[1]),
+            ((60, 70, 21, 24), FORMATS[1]),
+            ((4, 73, 71, 101), FORMATS[0]),
+            ((6, 301, 449, 3), FORMATS[0]),
             ((2, 20, 24, 32), FORMATS[0]),
             ((2, 3, 31, 33), FORMATS[1]),
             ((1, 9, 45, 3), FORMATS[0]),

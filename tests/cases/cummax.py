@@ -63,16 +63,12 @@ def case(shape, axis, dtype="float32", reverse=False, everywhere=False):
 REGIMES = [
     *[(3, 21, 64), (40, 5, 4096), (2, 1100, 32), (1, 9000, 32)],
     *[(70, 128, 1), (300, 8, 1), (33, 200, 1), (3, 5000, 1), (1, 80_000, 1)],
-    *[(3, 21, 259), (2, 900, 257)],
-    *[
-        (70, 127, 1),
-        (500, 3, 2),
-        (5, 43, 21),
-        (3, 50, 100),
-        (2, 900, 131),
-        (2, 3001, 1),
-        (1, 30_001, 3),
-    ],
+    # Staged: several lines for each thread, in one piece, in padded slabs, and in windows.
+    *[(700, 7, 7), (70, 127, 1), (500, 3, 2), (5, 43, 21), (90, 64, 3), (2, 5, 5003)],
+    # One line for each thread, in chunks: whole rows, windows, and parts.
+    *[(3, 21, 259), (2, 900, 31), (2, 900, 257), (1, 5000, 67)],
+    # Several threads for each line: whole slabs, padded ones, chunks, and parts.
+    *[(23, 401, 1), (9, 448, 3), (2, 3001, 1), (2, 9001, 3), (1, 60_001, 3)],
 ]
 # JAX has no 64-bit types by default, and Keras on torch no wide unsigned ones.
 WIDE_INTEGERS = {"jax": ["int32", "uint32"], "torch": ["int32", "int64"]}.get(
@@ -89,5 +85,8 @@ CASES = [
     case((13,), 0, "float16"),
     case((2, 2, 3, 2, 2, 2), 2, reverse=True),
     case((5, 6), 0, "bfloat16", reverse=True, everywhere=True),
+    # As unaligned views these are staged, as packed rows and in windows.
+    case((150, 40), 1, "bfloat16", reverse=True, everywhere=True),
+    case((50, 520), 0, everywhere=True),
     case((5, 3), 0, "int32", everywhere=True),
 ]

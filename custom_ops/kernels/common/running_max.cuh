@@ -67,7 +67,7 @@ struct Lanes<T> {
 template <class T, int kLines>
 struct RunningMax {
   static constexpr bool kWritesRecords = true;
-  static constexpr int kLanes = Lanes<T>::kCount;
+  static constexpr int kLanes = std::min(Lanes<T>::kCount, kLines);
 
   // The element that changes nothing.
   static __device__ T blank() {
