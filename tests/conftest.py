@@ -22,6 +22,13 @@ def pytest_addoption(parser):
         help="the most shared cases of each op that a test of hard input takes",
     )
     parser.addoption(
+        "--lengths",
+        type=int,
+        nargs=2,
+        default=(0, 2**63),
+        help="the least and the most that the longest axis of those cases may be",
+    )
+    parser.addoption(
         "--steps",
         type=int,
         default=10_000 if harness.ON_KERNELS else 0,

@@ -29,11 +29,34 @@ ENVIRONMENT = {
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
 }
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("tool", choices=TOOLS)
-parser.add_argument("rest", nargs=argparse.REMAINDER, help="for pytest")
-given = parser.parse_args()
-command = ["compute-sanitizer", "--tool", given.tool, "--error-exitcode", "1", *TOOLS[given.tool]]
-command += ["--print-limit", "20", "--show-backtrace", "device"]
-command += [sys.executable, "-m", "pytest", *TESTS, *given.rest]
-os.execvpe(command[0], command, {**os.environ, **ENVIRONMENT})
+
+def pytest_configure():
+    """As a plugin for initcheck, which does not see the bulk stores of cuBLAS on Hopper."""
+    import torch
+
+    def into_zeros(multiply):
+        def call(*operands, out=None, **options):
+            left, right = operands[-2:]
+            if out is None:
+                out = left.new_zeros(len(left), right.shape[1], dtype=options.get("out_dtype"))
+            return multiply(*operands, out=out, **options)
+
+        return call
+
+    torch.mm, torch.addmm = into_zeros(torch.mm), into_zeros(torch.addmm)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tool", choices=TOOLS)
+    parser.add_argument("rest", nargs=argparse.REMAINDER, help="for pytest")
+    given = parser.parse_args()
+    command = ["compute-sanitizer", "--tool", given.tool, *TOOLS[given.tool]]
+    command += ["--error-exitcode", "1", "--print-limit", "20", "--show-backtrace", "device"]
+    command += [sys.executable, "-m", "pytest", *TESTS, *given.rest]
+    command += ["-p", "tests.sanitize"] if given.tool == "initcheck" else []
+    os.execvpe(command[0], command, {**os.environ, **ENVIRONMENT})
+
+
+if __name__ == "__main__":
+    main()

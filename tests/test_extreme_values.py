@@ -45,9 +45,17 @@ def check_extreme(trial, step, x, extreme):
     x = changed.first.astype(np.float64)
     exact = changed.expected
     planted = np.isinf(x) & ~np.isinf(trial.first)
-    limit = changed.changed(**{trial.first_name: np.where(planted, np.sign(x) * HUGE, x)})
     upstream = trial.upstream(exact["value"].shape)
-    limit = limit.oracle(upstream) if planted.any() else exact
+    # Two infinities have no order, so they get one and then the other.
+    ramp = np.linspace(1, 2, x.size).reshape(x.shape)
+    limit, other_limit = (
+        changed.changed(**{trial.first_name: np.where(planted, np.sign(x) * huge, x)}).oracle(
+            upstream
+        )
+        if planted.any()
+        else exact
+        for huge in (HUGE * ramp, HUGE / ramp)
+    )
     found = trial.named(*step(changed.tensors(), harness.tensor(upstream)))
     has_nan = (np.isnan(x) & ~np.isnan(trial.first)).any()
     failed = ~np.isfinite(by_sample(found["value"])).all(1)
@@ -56,8 +64,9 @@ def check_extreme(trial, step, x, extreme):
         if name != "value" and name not in trial.batched:
             continue
         dtype = found[name].dtype
-        actual, wanted, ieee = (
-            by_sample(np.asarray(each[name], np.float64)) for each in (found, limit, exact)
+        actual, wanted, other, ieee = (
+            by_sample(np.asarray(each[name], np.float64))
+            for each in (found, limit, other_limit, exact)
         )
         error = test_suite.RELATIVE_ERROR[dtype.name]
         rounded = name != "value" and trial.case.gradient_from_output
@@ -70,7 +79,9 @@ def check_extreme(trial, step, x, extreme):
 
         # Where the limit and IEEE arithmetic agree on an ordinary number, only that will do.
         ordinary = np.abs(wanted) < min(NEAR_OVERFLOW, float(ml_dtypes.finfo(dtype).max))
-        undefined = has_nan | (np.isnan(ieee) | (wanted > NEAR_OVERFLOW)).any(1, keepdims=True)
+        undefined = has_nan | (np.isnan(ieee) | (np.maximum(wanted, other) > NEAR_OVERFLOW)).any(
+            1, keepdims=True
+        )
         ordinary &= np.isclose(ieee, wanted) & ~undefined
         affected = extreme[:, None] if found[name].ndim else True
         right |= affected & ~np.isfinite(actual) & ~ordinary
@@ -85,7 +96,8 @@ def check_extreme(trial, step, x, extreme):
 @trials.each_op
 def test_extreme_values(op, pytestconfig):
     def check(trial):
-        trials.need(trial.varied and trial.first.ndim > 1 and 4 < trial.first.size < 300_000)
+        trials.need(trial.varied and trial.first.ndim > 1 and trial.first.size > 4)
+        trials.need(all(x.size < 300_000 for x in trial.arrays.values()))
         trial.need_samples()
         step, failures = trial.step(), []
         with np.errstate(all="ignore"), harness.expect_launches():
@@ -96,7 +108,7 @@ def test_extreme_values(op, pytestconfig):
                     failures.append(f"{kind}: {str(failure).splitlines()[0]}")
         assert not failures, "; ".join(failures)
 
-    trials.check_cases(op, check, pytestconfig.option.cases, "cases with extreme values")
+    trials.check_cases(op, check, pytestconfig, "cases with extreme values")
 
 
 def test_focal_gradient_at_the_largest_logit():

@@ -14,13 +14,12 @@ from keras import ops
 import kerasops
 from tests import harness, test_suite, trials
 
-pytestmark = pytest.mark.gpu
 PAST_INT32 = 2**31 + 2**20
 MOST_BYTES = 21 << 30  # Of inputs and results.
 LONGEST_AXIS = 2**30
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=harness.ON_KERNELS)
 def release_memory():
     sys.last_traceback = sys.last_value = sys.last_exc = None  # A failed test's tensors.
     gc.collect()
@@ -41,6 +40,7 @@ def repeated(block, times):
     return ops.reshape(whole, (times * len(block), *block.shape[1:]))
 
 
+@pytest.mark.gpu
 @trials.each_op
 @trials.each_binding
 def test_last_samples_past_2_to_the_31(op, interface, pytestconfig):
@@ -56,6 +56,10 @@ def test_last_samples_past_2_to_the_31(op, interface, pytestconfig):
         for name in set(trial.varied) - set(trial.batched):
             trials.need(arrays[name].size < 1000 and arrays[name].dtype.name == "bfloat16")
         trials.need(times * size < MOST_BYTES)
+        if (
+            harness.BACKEND != "torch"
+        ):  # Their pools would be in pieces after building a larger one.
+            trials.need(all(times * arrays[name].nbytes < 5 << 30 for name in stored))
         upstream = trial.upstream(trial.expected["value"].shape)
         trials.need(times * (size + 2 * upstream.nbytes * bool(upstream.ndim)) < MOST_BYTES)
         mean = trial.need_samples()
@@ -81,7 +85,35 @@ def test_last_samples_past_2_to_the_31(op, interface, pytestconfig):
                 test_suite.assert_close(last, expected, last.dtype.name, name, rounded, error)
 
     # An op with three inputs and a loss for each element cannot fit.
-    trials.check_cases(op, check, pytestconfig.option.cases, "cases past 2^31 elements", False)
+    trials.check_cases(op, check, pytestconfig, "cases past 2^31 elements", required=False)
+
+
+@pytest.mark.backend("tensorflow")
+@trials.each_op
+def test_xla_lowers_a_step_past_2_to_the_31(op):
+    """It lowers the fallback beside the kernel, and much of TensorFlow counts in 32 bits."""
+    tf = harness.tf
+
+    def lowered(trial):
+        trials.need(trial.varied and trial.first.ndim > 1 and trial.first.size > 4)
+        trial.need_samples()
+        times, upstream = (
+            PAST_INT32 // trial.first.size,
+            trial.upstream(trial.expected["value"].shape),
+        )
+
+        def spec(x, batched):
+            return tf.TensorSpec([times * len(x), *x.shape[1:]] if batched else x.shape, x.dtype)
+
+        def step(upstream, *inputs):
+            return trial.step("eager")(dict(zip(trial.arrays, inputs, strict=True)), upstream)
+
+        specs = [spec(x, name in trial.batched) for name, x in trial.arrays.items()]
+        traced = tf.function(step, autograph=False, jit_compile=True)
+        program = traced.experimental_get_compiler_ir(spec(upstream, upstream.ndim), *specs)("hlo")
+        return f"[{specs[0].shape[0]}," in program
+
+    assert next(trials.suited(op, lowered))
 
 
 def row_ending_in(last, length, dtype="bfloat16"):
@@ -102,6 +134,7 @@ LAST = math.exp(20) / (math.exp(20) + LONGEST_AXIS - 1)
 OTHER = (1 - LAST) / (LONGEST_AXIS - 1)
 
 
+@pytest.mark.gpu
 @trials.each_binding
 @pytest.mark.parametrize(
     ("call", "length", "value", "gradient"),
@@ -139,6 +172,7 @@ def test_one_very_long_row(call, length, value, gradient, interface):
     assert ends == pytest.approx(gradient, 2**-7, 0)
 
 
+@pytest.mark.gpu
 @trials.each_binding
 @pytest.mark.parametrize(
     "call",

@@ -1,6 +1,7 @@
 """Each real kernel, called past the checks in Python, refuses what does not fit its signature."""
 
 import dataclasses
+import functools
 import itertools
 
 import numpy as np
@@ -11,6 +12,7 @@ from kerasops.native import loader
 from tests import harness, trials
 
 pytestmark = pytest.mark.gpu
+ENOUGH_CASES = 16  # To meet each of an op's kernels.
 
 
 @dataclasses.dataclass
@@ -51,6 +53,7 @@ class RawCall:
         return message
 
 
+@functools.cache
 def calls_of(op, most):
     """The fullest call of each of the op's kernels, forward and backward, in its small cases."""
     calls, launch = {}, backend.launch
@@ -70,7 +73,7 @@ def calls_of(op, most):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend, "launch", record)
         patch.setattr(backend, "replay_key", lambda arguments: None)
-        list(itertools.islice(trials.suited(op, run), most))
+        list(itertools.islice(trials.suited(op, run), min(most, ENOUGH_CASES)))
     assert calls
     return calls.values()
 

@@ -23,7 +23,7 @@ def test_alignment_changes_only_rounding(op, pytestconfig):
                 wide, error = x.astype(np.float32), trial.case.absolute_error
                 test_suite.assert_close(unaligned[name], wide, x.dtype.name, name, True, error)
 
-    trials.check_cases(op, check, pytestconfig.option.cases, "regimes at two alignments")
+    trials.check_cases(op, check, pytestconfig, "regimes at two alignments")
 
 
 def spoiled(labels):
@@ -55,12 +55,14 @@ def with_bad_labels(trial):
 def test_bad_labels_spoil_the_loss_and_spare_the_weights(op, pytestconfig):
     def check(trial):
         trial = with_bad_labels(trial)
+        # Eager TensorFlow keeps int32 on the host, where a bad label raises.
+        interface = "graph" if harness.BACKEND == "tensorflow" else harness.INTERFACES[0]
         with harness.expect_launches():
-            found = trial.named(*trial.step()(*trial.arguments()))
+            found = trial.named(*trial.step(interface)(*trial.arguments(interface)))
         assert np.isnan(found.pop("value")).any(), "The loss hides the bad labels."
         for name, gradient in found.items():
             assert np.isfinite(gradient).all(), f"The gradient of {name} is spoiled."
 
     if not any(trials.suited(op, with_bad_labels, tries=4)):
         pytest.skip("No label is bad for this op.")
-    trials.check_cases(op, check, pytestconfig.option.cases, "cases with bad labels")
+    trials.check_cases(op, check, pytestconfig, "cases with bad labels")

@@ -53,7 +53,7 @@ def test_same_bits_on_every_run_and_thread(op, interface, pytestconfig):
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
-        trials.check_cases(op, check, pytestconfig.option.cases, "cases repeated in threads")
+        trials.check_cases(op, check, pytestconfig, "cases repeated in threads")
     finally:
         sys.setswitchinterval(interval)
 
@@ -78,7 +78,7 @@ def test_same_bits_on_side_streams(op, pytestconfig):
         for results in found:
             assert_same(bits(trial, results), expected, "on a side stream")
 
-    trials.check_cases(op, check, pytestconfig.option.cases, "cases on side streams")
+    trials.check_cases(op, check, pytestconfig, "cases on side streams")
 
 
 class MallocInfo(ctypes.Structure):
@@ -100,6 +100,8 @@ def memory_in_use():
 def assert_no_growth(before, after, steps):
     # Half of the least that a leak in each step would take.
     allowed = {"Python objects": steps / 2, "host bytes": 16 * steps, "device bytes": 128 * steps}
+    if harness.BACKEND == "jax" and harness.ON_KERNELS:
+        allowed["host bytes"] += 100 * steps  # What XLA keeps for a while of any step on a GPU.
     growth = {name: after[name] - before[name] for name in allowed}
     assert all(growth[name] < allowed[name] for name in allowed), growth
 
@@ -133,7 +135,7 @@ def test_memory_does_not_grow(op, interface, pytestconfig):
         with harness.expect_launches():
             assert_no_growth(memory_after(steps // 10), memory_after(steps), steps)
 
-    trials.check_cases(op, check, 1, f"runs of {steps} steps")
+    trials.check_cases(op, check, pytestconfig, f"runs of {steps} steps", most=1)
 
 
 @pytest.mark.gpu

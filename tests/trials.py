@@ -46,15 +46,18 @@ def suited(op, check, tries=None):
             yield check(Trial.of(case))
 
 
-def check_cases(op, check, most, what, required=True):
-    """Calls `check(trial)` until `most` of the op's cases have suited it."""
+def check_cases(op, check, config, what, most=None, required=True):
+    """Calls `check(trial)` until `most` of the op's cases, or `--cases`, have suited it."""
     checked, failures = 0, []
+    shortest, longest = config.option.lengths
     for case in OPS[op]:
-        if checked == most:
+        if checked == (most or config.option.cases):
             break
         try:
+            trial = Trial.of(case)
+            need(shortest <= max(trial.first.shape, default=1) <= longest)
             with harness.counted(what):
-                check(Trial.of(case))
+                check(trial)
         except Unsuitable:
             continue
         except AssertionError as failure:
@@ -62,7 +65,7 @@ def check_cases(op, check, most, what, required=True):
         checked += 1
     assert not failures, "\n".join(failures)
     if not checked:
-        (pytest.fail if required else pytest.skip)("No case suits this check.")
+        (pytest.fail if required and not shortest else pytest.skip)("No case suits this check.")
 
 
 def need(condition):
@@ -114,10 +117,10 @@ class Trial:
         dtype = self.case.result_type or self.first.dtype.name
         return test_suite.draw_upstream(self.case, test_suite.seeded(self.case, 9), shape, dtype)
 
-    def arguments(self):
+    def arguments(self, interface=harness.INTERFACES[0]):
         """For a step. It runs the op once without a gradient, in place of the oracle."""
         inputs = self.tensors()
-        value, _ = harness.make_step(self.case.call, [])(inputs, ())
+        value, _ = harness.make_step(self.case.call, [], interface)(inputs, ())
         return inputs, harness.tensor(self.upstream(harness.to_numpy(value).shape))
 
     def named(self, value, gradients):
