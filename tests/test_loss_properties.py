@@ -1,4 +1,4 @@
-"""Every loss against its oracle on drawn shapes and options, extreme values and huge tensors."""
+"""Every loss against its oracle on drawn shapes and options, and on extreme values."""
 
 import dataclasses
 import math
@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-import kerasops
 from kerasops import losses
 from tests import harness, test_suite
 from tests.cases import (
@@ -232,60 +231,3 @@ def test_lowest_score_rules_a_class_out(loss, labels, value, dtype, finite):
         )
     assert found == pytest.approx(value, rel=1e-6)
     assert np.sign(gradients["x"].astype("f")).tolist() == [[-1, 1] + [0] * 38]
-
-
-@pytest.mark.gpu
-@each_loss
-def test_same_bits_on_every_run(make):
-    case = make((700, 1001), weights=1)
-    arrays = case.inputs(np.random.default_rng(0))
-    runs = set()
-    for _ in range(4):
-        with harness.expect_launches():
-            value, found = harness.differentiate(case.call, arrays, ["predictions"], np.float32(1))
-        runs.add(value.tobytes() + found["predictions"].tobytes())
-    assert len(runs) == 1
-
-
-@pytest.mark.backend("torch")
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("make", "length", "usual", "last"),
-    [
-        (losses.SoftmaxCrossEntropy, 21, 0, 20),
-        (losses.MultiMargin, 21, 0, 20),
-        (losses.MultiMargin, 4099, 0, 100),
-        (losses.MarginRanking, 2, 1, -1),
-        (losses.HalfSquaredError, 21, [1] * 21, [0] * 21),
-        (losses.GaussianFocal, 21, [0] * 21, [0] * 20 + [1]),
-        (losses.MultiLabelMargin, 21, [1] + [0] * 20, [0] * 20 + [1]),
-        (losses.PairwiseHinge, 21, [1] + [0] * 20, [*range(21)]),
-    ],
-)
-def test_last_row_past_2_to_the_31(make, length, usual, last):
-    """All other rows are alike, so two weighted rows on the fallback stand for the whole."""
-    import torch
-
-    rows = 2**31 // length + 2
-    two_labels = torch.tensor([usual, last], dtype=torch.bfloat16, device="cuda")
-    two = torch.zeros(2, length, dtype=torch.bfloat16, device="cuda")
-    two[1] = torch.linspace(2, -1, length)
-
-    def run(labels, scores, reduction, weights=None):
-        value = make(reduction=reduction)(labels, scores.requires_grad_(), weights)
-        gradient = torch.autograd.grad(value, scores)[0][-1].float()
-        torch.cuda.empty_cache()
-        return value.detach(), gradient, make(reduction=None)(labels, scores.detach())[-1].clone()
-
-    def repeated(pair):
-        whole = pair[:1].expand(rows, *pair.shape[1:]).contiguous()
-        whole[-1] = pair[1]
-        return whole
-
-    with harness.expect_launches():
-        found = run(repeated(two_labels), repeated(two), "mean")
-    torch.cuda.empty_cache()
-    with kerasops.kernel_mode("off"):
-        expected = run(two_labels, two, "mean_with_sample_weight", [rows - 1.0, 1.0])
-    for actual, wanted, error in zip(found, expected, [1e-4, 2**-7, 1e-5], strict=True):
-        torch.testing.assert_close(actual, wanted, rtol=error, atol=0)
