@@ -17,8 +17,8 @@ TOOLS = {
     "synccheck": OURS,
 }
 TESTS = [
-    "tests/test_raw_ops.py",
     "tests/test_regimes.py",
+    "tests/test_raw_ops.py",
     # No shared case has a frame before its clip.
     "tests/test_temporal_shift.py::test_stream_in_pieces_equals_the_whole_clip",
 ]
