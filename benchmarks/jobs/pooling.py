@@ -121,4 +121,9 @@ MORE_JOBS = [
     top_left_job("float32", LAST),
     center_job("bfloat16", FIRST),
     center_job("float32", LAST),
+    corner_job((4096, 128, 19, 19), "bfloat16", "top", FIRST, 1.5),
+    corner_job((160, 479, 641, 3), "bfloat16", "top", LAST, 1.5),
+    top_left_job("bfloat16", FIRST, (4096, 128, 19, 19), 1.5),
+    top_left_job("bfloat16", LAST, (160, 479, 641, 3), 1.5),
+    center_job("bfloat16", FIRST, (8192, 512, 7, 7), 1.5),
 ]
