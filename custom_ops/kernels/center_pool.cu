@@ -3,6 +3,7 @@
 // Forward: two reads and a write. Backward: two writes, and two reads of the upstream gradient.
 // Both reads are in one launch, so the second finds the cache warm. The size regimes are those of
 // common/tiles.cuh.
+#include "kernels/common/divisor.cuh"
 #include "kernels/common/running_max.cuh"
 #include "kernels/common/tiles.cuh"
 
@@ -142,7 +143,7 @@ __device__ void reduce_and_fill(const LinePlan& plan, StagedTiles<T>& tiles, con
 template <class T, class Tiles>
 __global__ void __launch_bounds__(kTileThreads, Tiles::kBlocksPerProcessor)
     pool_lines(typename Tiles::Plan plan, const T* input, int* winners, T* column_max,
-               int64_t height, T* y) {
+               Divisor height, T* y) {
   using State = Best<T, Tiles::kLines>;
   Tiles tiles(plan, blockIdx.x);
   auto keep = [&](const State& best) {
@@ -163,7 +164,7 @@ __global__ void __launch_bounds__(kTileThreads, Tiles::kBlocksPerProcessor)
   auto add_maxima = [&](const State& best, auto& data) {
 #pragma unroll
     for (int t = 0; t < Tiles::kTiles; ++t) {
-      tiles.fetch(column_max, t, divide(tiles.slab(t), height), data[t], T());
+      tiles.fetch(column_max, t, height.quotient(tiles.slab(t)), data[t], T());
     }
     for_lines<Tiles>([&](int t, int w, int line) {
 #pragma unroll
@@ -180,11 +181,8 @@ struct Credit {
     using State = Sums<T, Tiles::kLines>;
     Tiles tiles(plan, block);
     // Else each of a thread's lines would wait for its winner.
-    if constexpr (Tiles::kStaged) {
-      tiles.for_lines([&] {
-        if (tiles.exists(0)) prefetch(winners + tiles.place(0));
-      });
-    }
+    // Else each of a thread's lines would wait for its winner.
+    if constexpr (Tiles::kStaged) tiles.prefetch_lines(winners);
     int winner[Tiles::kLines];
     auto find_winners = [&] {
       for_lines<Tiles>([&](int t, int w, int line) {

@@ -94,9 +94,10 @@ bool try_together(const Args& args, const ScanJob<T>& columns, const ScanJob<T>&
     const int64_t needed =
         ceil_div(order.second_blocks, down.plan.outer) + 2 +
         ceil_div((Progress::kGroup + 2) * order.second_blocks, order.first_blocks);
-    // A block more for each processor is time for the awaited ones to finish. More would push their
-    // output from the cache.
-    order.lag = std::min(needed + processors, order.second_blocks);
+    // Time for the awaited blocks to finish. More would push their output from the cache, which
+    // staged blocks that walk many chunks fill as it is.
+    const int margin = DownTiles::kStaged && down.plan.chunks > 2 ? 0 : processors;
+    order.lag = std::min(needed + margin, order.second_blocks);
     check_cuda(cudaMemsetAsync(progress.done, 0, counter_bytes, cudaStream_t(args.stream())));
   }
   launch(args, scan_together<T, DownTiles, AcrossTiles, Scan>, order.grid(down.plan, across.plan),

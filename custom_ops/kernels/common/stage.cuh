@@ -10,7 +10,7 @@
 
 namespace kerasops {
 
-// Divides by a multiplication, where the product of value and divisor is under 2^31.
+// A `Divisor` in two instructions, for where the product of value and divisor is under 2^31.
 struct SmallDivisor {
   SmallDivisor() = default;
   explicit SmallDivisor(int value) : value(value), inverse(ceil_div(1u << 31, value)) {}

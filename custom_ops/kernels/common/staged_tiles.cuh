@@ -7,6 +7,7 @@
 //   Long, few wide    As before, but `depth` threads share each line's chunk, and walk it twice.
 #pragma once
 
+#include "kernels/common/divisor.cuh"
 #include "kernels/common/lines.cuh"
 #include "kernels/common/stage.cuh"
 
@@ -18,7 +19,7 @@ struct StagedPlan : LinePlan {
   int segment_bytes, step_offsets[kSegment];
   bool packed_rows;  // Segments may be packs, whose single elements would share a few banks.
   int run;           // Segments of a chunk for each thread.
-  int64_t windows;   // Boxes side by side along `inner`.
+  Divisor windows;   // Boxes side by side along `inner`.
   int window_step;
   SmallDivisor by_width;
   StageLayout elements, records;  // The second has a byte for each segment.
@@ -60,7 +61,7 @@ class StagedTiles {
   }
 
   static __device__ Range slabs_of(const Plan& plan, int block) {
-    const int64_t first = divide(block, plan.windows) * plan.slabs;
+    const int64_t first = plan.windows.quotient(block) * plan.slabs;
     return {first, min(first + plan.slabs, plan.outer)};
   }
 
@@ -70,7 +71,7 @@ class StagedTiles {
   }
 
   __device__ StagedTiles(const Plan& plan, int block) : thread(plan), plan_(plan) {
-    const int64_t group = divide(block, plan.windows);
+    const int64_t group = plan.windows.quotient(block);
     box_.slab = group * plan.slabs, box_.column = (block - group * plan.windows) * plan.window_step;
     box_.slabs = min(plan.outer - box_.slab, int64_t(plan.slabs));
     box_.columns = min(plan.inner - box_.column, int64_t(plan.width));
@@ -142,11 +143,29 @@ class StagedTiles {
   __device__ bool opens() const { return segment_ == opening_segment_; }
   __device__ int64_t place(int) const { return slab(0) * plan_.inner + box_.column + column_; }
 
-  // The current segment, from any slab of an array whose lines are as long as these.
+  // The current segment, from any slab of an array whose lines are as long as these, and
+  // which this launch does not write.
   __device__ void fetch(const T* input, int, int64_t from_slab, Data& data, T blank) const {
-    const int64_t row = from_slab * plan_.length + segment() * kSegment;
-    data.load(input + row * plan_.inner + box_.column + column_, plan_.inner, plan_.reverse, steps,
-              blank);
+    const int64_t row =
+        from_slab * plan_.length + segment() * kSegment + (plan_.reverse ? kSegment - 1 : 0);
+    int64_t place = row * plan_.inner + box_.column + column_;
+#pragma unroll
+    for (int k = 0; k < kSegment; ++k) {
+      const T* from =
+          pinned(input + place);  // Else each load gets a branch, and waits for the last.
+      data.steps[k].at[0] = blank;
+      if (steps >> k & 1) data.steps[k].at[0] = __ldg(from);
+      place += plan_.direction * plan_.inner;
+    }
+  }
+
+  // Starts to fetch the box's part of an array that has an entry for each line.
+  __device__ void prefetch_lines(const int* array) const {
+    constexpr int kPerSector = 32 / sizeof(int);
+    const int count = box_.slabs * box_.columns;
+    for (int line = threadIdx.x * kPerSector; line < count; line += kTileThreads * kPerSector) {
+      prefetch(array + box_.slab * plan_.inner + box_.column + line);
+    }
   }
 
   __device__ uint8_t& record(const Stage<uint8_t>& stage) const {
