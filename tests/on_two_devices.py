@@ -128,22 +128,24 @@ def replica(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed, alone = harness.torch.distributed, on_one_device()
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    compare(alone, slice(rank * SAMPLES // 2, (rank + 1) * SAMPLES // 2))
+    rows = slice(rank * SAMPLES // 2, (rank + 1) * SAMPLES // 2)
+    compare(alone, rows)
     if not harness.ON_KERNELS:  # Gloo cannot gather a GPU's tensors.
-        model_parallel(alone)
+        model_parallel(alone, (1, 2), slice(None))
+        model_parallel(alone, (2, 1), rows)
     distributed.destroy_process_group()
 
 
-def model_parallel(alone):
+def model_parallel(alone, shape, rows):
     mesh = keras.distribution.DeviceMesh(
-        (1, 2), ["batch", "model"], keras.distribution.list_devices()
+        shape, ["batch", "model"], keras.distribution.list_devices()
     )
     layouts = keras.distribution.LayoutMap(mesh)
     layouts[".*kernel"] = (None, "model")
     engine = keras.distribution.ModelParallel(layout_map=layouts, auto_shard_dataset=False)
     with engine.scope():
-        agree(every_loss(), alone[0])
-        agree(language(EVEN)[0], alone[1][0])
+        agree(every_loss(rows), alone[0])
+        agree(language(EVEN[rows])[0], alone[1][0])
 
 
 def ddp():

@@ -176,6 +176,27 @@ class TestTorch:
             passes = [torch.autograd.grad(y, x, retain_graph=True)[0] for _ in range(2)]
         np.testing.assert_array_equal(torch.stack(passes), [3 * X, 0 * X])
 
+    @pytest.mark.parametrize("kind", ["one tensor twice", "selected rows", "another thread"])
+    def test_no_ticket_goes_astray(self, kind, monkeypatch):
+        import torch
+
+        class Doubled(SumOfTriples):
+            def forward(self, inputs, needed):
+                return super().forward({"x": inputs["x"]}, needed)
+
+        def step(x):
+            if kind == "one tensor twice":  # Then only the forward pass is compiled.
+                return backend.apply(Doubled(), {"x": x, "again": x})
+            return sum_of_triples(x[x[:, 0, 0] >= 0])
+
+        monkeypatch.setattr("kerasops.backends.torch_tickets.LEAST_ELEMENTS", 1)
+        if kind == "another thread":
+            monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+        else:
+            step = torch.compile(step, fullgraph=kind == "selected rows", backend="aot_eager")
+        x = harness.tensor(X).requires_grad_()
+        assert torch.autograd.grad(step(x).sum(), x)[0].unique().item() == 3
+
     def test_compiled_result_takes_a_mask(self):
         import torch
 

@@ -324,6 +324,22 @@ def test_a_second_derivative_through_a_function_raises():
         slope(inputs["kernel"])
 
 
+@pytest.mark.backend("tensorflow")
+def test_vectorized_map_and_forward_mode():
+    tf, arrays = harness.tf, problem(bias=False)
+    expected = oracle(1, **arrays, reduction="sum")[1]["kernel"]
+    call = functools.partial(linear_cross_entropy, reduction="sum", chunk_size=4)
+    labels, hidden, kernel = (harness.tensor(arrays[n]) for n in ("labels", "hidden", "kernel"))
+    with tf.GradientTape() as tape:
+        tape.watch(kernel)
+        losses = tf.vectorized_map(lambda pair: call(*pair, kernel), (labels, hidden))
+    assert error(harness.to_numpy(tape.gradient(losses, kernel)), expected) < TOLERANCE["float32"]
+    with kerasops.kernel_mode("off"), tf.autodiff.ForwardAccumulator(kernel, kernel) as forward:
+        loss = call(labels, hidden, kernel)
+    slope = (expected * arrays["kernel"]).sum()
+    assert error(harness.to_numpy(forward.jvp(loss)), slope) < TOLERANCE["float32"]
+
+
 @pytest.mark.backend("torch")
 def test_compiled_with_dynamic_shapes():
     call = functools.partial(linear_cross_entropy, ignore_class=-100, z_loss=0.1, chunk_size=8)

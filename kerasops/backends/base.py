@@ -24,8 +24,8 @@ NO_GPU = "the computation is not on a CUDA GPU"
 # `require` does not object to this one: exports, `tf.data` and `vectorized_map` need standard ops.
 PORTABLE = "the trace must hold only standard ops"
 NO_SECOND_DERIVATIVE = (
-    "The kerasops kernels have no second derivative. Run the forward pass under "
-    "`kerasops.kernel_mode('off')` to get one."
+    "The kerasops kernels and the fused head have no second derivative. To get one, run the "
+    "forward pass unfused, under `kerasops.kernel_mode('off')`."
 )
 
 

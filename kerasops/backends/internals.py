@@ -12,6 +12,7 @@ from keras.src.utils.python_utils import default as counts_as_default
 
 # Keras's softmax and sigmoid activations leave their input on their output, under this name.
 LOGITS = "_keras_logits"
+_VECTORIZED_MAP = "tensorflow.python.ops.parallel_for."
 
 __all__ = [
     "LOGITS",
@@ -70,20 +71,21 @@ def in_jax_train_step() -> bool:
     return ("keras.src.backend.jax.trainer", "train_step") in places
 
 
+def _called_from(*modules: str) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(modules) for frame in callers())
+
+
 def needs_standard_ops() -> bool:
-    """Whether one of these is tracing. None sets a flag, hence the stack."""
-    tracers = (
-        "keras.src.export.",
-        "tensorflow.python.data.ops.structured_function",  # `tf.data`
-        "tensorflow.python.ops.parallel_for.",  # `tf.vectorized_map`, which drops custom gradients
+    """Whether `model.export`, `tf.data` or `tf.vectorized_map` is tracing. None sets a flag."""
+    return _called_from(
+        "keras.src.export.", "tensorflow.python.data.ops.structured_function", _VECTORIZED_MAP
     )
-    return any(frame.f_globals.get("__name__", "").startswith(tracers) for frame in callers())
 
 
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
     from tensorflow.compiler.tf2xla.ops import gen_xla_ops
-    from tensorflow.python.eager import context, execute, record
+    from tensorflow.python.eager import context, execute, forwardprop_util, record
     from tensorflow.python.framework import op_def_library
     from tensorflow.python.ops import control_flow_util
     from tensorflow.python.saved_model import save_context
@@ -98,6 +100,12 @@ if keras.backend.backend() == "tensorflow":
     def in_xla() -> bool:
         return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(
             tf.compat.v1.get_default_graph()
+        )
+
+    def ignores_custom_gradients(inputs: list) -> bool:
+        """`tf.vectorized_map` drops them, and forward mode has no use for them."""
+        return bool(forwardprop_util.pack_tangents(inputs).tangents) or _called_from(
+            _VECTORIZED_MAP
         )
 
     def eager_device_type() -> str | None:

@@ -226,6 +226,8 @@ class TensorFlowBackend(base.Backend):
     def attach(
         self, op: base.Passes, inputs: Tensors, extras: Sequence[str] = ()
     ) -> Sequence[Tensor]:
+        if internals.ignores_custom_gradients(list(inputs.values())):
+            return super().attach(op, inputs, extras)
         floats = [name for name, tensor in inputs.items() if tensor.dtype.is_floating]
         watched = [name for name in floats if internals.tape_watches([inputs[name]])]
         # A graph may be differentiated later, for any input. What nothing uses is pruned.

@@ -17,6 +17,8 @@ from kerasops.native.loader import signatures
 from kerasops.native.signature import Signature, select
 
 _STABLE_ABI = "0x020A000000000000"  # 2.10. One binary serves that release and all later ones.
+# `is_compiling` is also true while another thread compiles.
+_in_dynamo = torch.compiler.is_dynamo_compiling
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
     for dtype in vars(torch).values()
@@ -32,7 +34,7 @@ class _Attached(torch.autograd.Function):
             op, dict(zip(names, tensors, strict=True)), needed, extras
         )
         # A compiled backward pass is traced once, so it cannot tell the first call from others.
-        ctx.reusable = {} if torch.compiler.is_compiling() else base.take_reusable(saved)
+        ctx.reusable = {} if _in_dynamo() else base.take_reusable(saved)
         ctx.op, ctx.names, ctx.needed, ctx.saved_names = op, names, needed, tuple(saved)
         ctx.save_for_backward(*saved.values())
         if extras:
@@ -41,9 +43,11 @@ class _Attached(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *unused: Tensor) -> tuple[Tensor, ...]:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and not _in_dynamo():
             raise RuntimeError(base.NO_SECOND_DERIVATIVE)
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+        if not _in_dynamo():
+            base.take_reusable(saved)  # Left by a forward pass that was compiled on its own.
         if ctx.reusable:
             saved.update(ctx.reusable)
             ctx.reusable = {}
@@ -165,7 +169,7 @@ class TorchBackend(base.Backend):
         return _to_numpy(tensor)
 
     def keep_float64(self) -> contextlib.AbstractContextManager[None]:
-        if torch.compiler.is_compiling():  # It cannot trace a lock.
+        if _in_dynamo():  # It cannot trace a lock.
             return base.explicit_x64(contextlib.nullcontext())
         return base.explicit_x64()
 
@@ -178,7 +182,7 @@ class TorchBackend(base.Backend):
             return base.PORTABLE
         if not tensor.is_cuda or torch.version.cuda is None:
             return base.NO_GPU
-        if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        if not _in_dynamo() and torch._C._are_functorch_transforms_active():
             return "`torch.func` transforms do not support the kernels"
         if torch.autograd.forward_ad._current_level >= 0:
             return "the kernels have no forward-mode derivative"
@@ -224,7 +228,7 @@ class TorchBackend(base.Backend):
     def launch(
         self, kernel: str, inputs: Tensors, outputs: Sequence[str], options: Options
     ) -> Tensors:
-        if torch.compiler.is_compiling():
+        if _in_dynamo():
             overload = "redeem" if base.REUSE in inputs else ""
             return _Route(kernel, inputs, outputs, overload).launch(inputs, options)
         key = (kernel, *inputs, *outputs)
@@ -236,9 +240,10 @@ class TorchBackend(base.Backend):
     def launch_ahead(
         self, kernel: str, inputs: Tensors, outputs: Sequence[str], options: Options
     ) -> Tensors:
-        if not torch.compiler.is_compiling():
+        if not _in_dynamo():
             return super().launch_ahead(kernel, inputs, outputs, options)
-        if next(iter(inputs.values())).numel() < torch_tickets.LEAST_ELEMENTS:
+        small = next(iter(inputs.values())).numel() < torch_tickets.LEAST_ELEMENTS
+        if torch.fx.experimental.symbolic_shapes.statically_known_true(small):
             return self.launch(kernel, inputs, outputs[:-1], options)
         results = _Route(kernel, inputs, outputs, "deposit").launch(inputs, options)
         results[base.REUSE] = results.pop(outputs[-1])
@@ -262,7 +267,7 @@ class TorchBackend(base.Backend):
         self, op: base.Passes, inputs: Tensors, extras: Sequence[str] = ()
     ) -> Sequence[Tensor]:
         needed = tuple([name for name, tensor in inputs.items() if tensor.requires_grad])
-        compiling = torch.compiler.is_compiling()
+        compiling = _in_dynamo()
         # `torch.func` differentiates the forward pass itself, which then calls no kernel.
         functional = not compiling and torch._C._are_functorch_transforms_active()
         if needed and torch.is_grad_enabled() and not functional:
