@@ -72,6 +72,9 @@ struct RowSums : RowOp<T, U> {
   };
 
   bool reads_along() const { return terms.mask.present(); }
+  static constexpr bool kHasSides = true;
+  int side_bytes() const { return reduction.side_bytes(); }
+  __device__ void localize(auto stage) { reduction.localize(stage); }
 
   __device__ Row begin(int64_t row) const { return {reduction.weigh(row), terms.start(row)}; }
 

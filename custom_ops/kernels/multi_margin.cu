@@ -21,6 +21,9 @@ struct MultiMargin : RowOp<T> {
   };
 
   __device__ bool idle() const { return reduction.idle(); }
+  static constexpr bool kHasSides = true;
+  int side_bytes() const { return reduction.side_bytes() + labels.side_bytes(); }
+  __device__ void localize(auto stage) { reduction.localize(stage), labels.localize(stage); }
   __device__ void end(float sum) const { reduction.leave_partial(sum); }
 
   __device__ Row begin(int64_t row) const {

@@ -53,9 +53,14 @@ struct Box {
     each_line(shift(tensor), [&](int begin, int64_t origin) {
       int slot = (begin & ~mask<T>()) + lane() * N;
       if (slot + N <= begin) slot += lanes() * N;
+      if (inside) [[likely]] {
+        each_pack(held + slot, tensor + origin + slot, begin + span - slot,
+                  [](Pack<T>* pack, const T* from) { start_copy(pack, from); });
+        return;
+      }
 #pragma unroll 1
       for (const T* from = tensor + origin; slot < begin + span; slot += lanes() * N) {
-        if (inside || (origin + slot >= 0 && origin + slot + N <= count)) [[likely]] {
+        if (origin + slot >= 0 && origin + slot + N <= count) {
           start_copy(reinterpret_cast<Pack<T>*>(held + slot), from + slot);
           continue;
         }
@@ -80,10 +85,8 @@ struct Box {
       }
       int slot = (begin & ~mask<T>()) + lane() * N;
       if (slot < begin) slot += lanes() * N;
-#pragma unroll 1
-      for (; slot + N <= begin + span; slot += lanes() * N) {
-        store_streaming(to + slot, Pack<T>(*reinterpret_cast<const Pack<T>*>(held + slot)));
-      }
+      each_pack(held + slot, to + slot, begin + span - slot - (N - 1),
+                [](Pack<T>* pack, T* place) { store_streaming(place, Pack<T>(*pack)); });
       const int head = min(-begin & (N - 1), span), packed = (span - head) & -N;
 #pragma unroll 1
       for (int edge = lane(); edge < span - packed; edge += lanes()) {
@@ -103,6 +106,21 @@ struct Box {
   }
   __device__ int lanes() const { return 1 << layout.lane_bits; }
   __device__ int lane() const { return threadIdx.x & (lanes() - 1); }
+
+  // This lane's packs that start within `room` elements of its first. Stepping both addresses
+  // takes a quarter of the instructions that the compiler's own indexing does.
+  template <class T, class Global, class Visit>
+  __device__ void each_pack(const T* held, Global* global, int room, Visit visit) const {
+    uint32_t address = pinned(shared_address(held));
+    const int end = address + room * int(sizeof(T)), step = pinned(lanes() * kPackBytes);
+    uintptr_t place = pinned(reinterpret_cast<uintptr_t>(global));
+#pragma unroll 1
+    for (; int(address) < end; address += step, place += uint32_t(step)) {
+      auto* pointer = reinterpret_cast<Global*>(place);
+      __builtin_assume(__isGlobal(pointer));
+      visit(static_cast<Pack<T>*>(__cvta_shared_to_generic(address)), pointer);
+    }
+  }
 
   // `visit` gets the line's place in shared memory, and the tensor's index for place 0.
   template <class Visit>

@@ -56,6 +56,9 @@ struct CrossEntropy : RowOp<T, U> {
   };
 
   __device__ bool idle() const { return reduction.idle(); }
+  static constexpr bool kHasSides = true;
+  int side_bytes() const { return reduction.side_bytes() + targets.side_bytes(); }
+  __device__ void localize(auto stage) { reduction.localize(stage), targets.localize(stage); }
   __device__ void end(float sum) const { reduction.leave_partial(sum); }
 
   __device__ Row begin(int64_t row) const {
@@ -99,13 +102,18 @@ struct CrossEntropy : RowOp<T, U> {
   __device__ void cap(Chunk<N>& chunk) const {
     if (!capped()) [[likely]]
       return;
-    // A third of `tanhf`'s instructions, for an error of 1e-7 times the cap.
+    // Under half of `tanhf`'s instructions, for an error of 2e-7 times the cap.
     constexpr float kLargestCap = 64;
-    if (kNarrow && options.softcap <= kLargestCap) {
-      const float rate = 2 * kLog2E * inverse_softcap, span = 2 * options.softcap;
+    if (kNarrow && N % 2 == 0 && options.softcap <= kLargestCap) {
+      // |tanh(u)| = 2 / (1 + exp(-2|u|)) - 1. Two elements share a reciprocal, which is slow.
+      const float rate = -2 * kLog2E * inverse_softcap, top = options.softcap;
 #pragma unroll
-      for (float& x : chunk.x)
-        x = options.softcap - span * fast_reciprocal(1 + fast_exp2(x * rate));
+      for (int k = 1; k < N; k += 2) {
+        float &x = chunk.x[k - 1], &y = chunk.x[k];
+        const float a = 1 + fast_exp2(fabsf(x) * rate), b = 1 + fast_exp2(fabsf(y) * rate);
+        const float shared = 2 * top * fast_reciprocal(a * b);
+        x = copysignf(shared * b - top, x), y = copysignf(shared * a - top, y);
+      }
     } else {
 #pragma unroll
       for (float& x : chunk.x) x = options.softcap * tanhf(x * inverse_softcap);

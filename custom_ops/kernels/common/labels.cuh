@@ -10,7 +10,8 @@ class Labels {
   // Stands for a value that is fractional, not a number, or beyond 64 bits.
   static constexpr int64_t kNotWhole = INT64_MIN;
 
-  explicit Labels(const Array& array) : data_(array.data), dtype_(array.dtype) {}
+  explicit Labels(const Array& array)
+      : data_(array.data), dtype_(array.dtype), bytes_(bytes_of(array.dtype)) {}
 
   // Calls `read` with a pointer of the labels' own type. One type switch per call is cheaper to
   // build than a kernel per type.
@@ -54,11 +55,22 @@ class Labels {
 
   const void* data() const { return data_; }
 
+  // As in row_op.cuh.
+  int side_bytes() const { return bytes_; }
+  __device__ void localize(auto stage) { data_ = stage(data_, bytes_); }
+
   __device__ int64_t operator[](int64_t index) const {
     return visit([index](const auto* data) { return whole(exact(data[index])); });
   }
 
  private:
+  static int bytes_of(DType dtype) {
+    using enum DType;
+    if (dtype == kFloat64 || dtype == kInt64 || dtype == kUInt64) return 8;
+    if (dtype == kFloat32 || dtype == kInt32 || dtype == kUInt32) return 4;
+    return dtype == kInt8 || dtype == kUInt8 || dtype == kBool ? 1 : 2;
+  }
+
   template <class T>
   __device__ const T* as() const {
     return static_cast<const T*>(data_);
@@ -77,6 +89,7 @@ class Labels {
 
   const void* data_;
   DType dtype_;
+  int bytes_;
 };
 
 }  // namespace kerasops

@@ -71,6 +71,11 @@ class PerRow {
     for (int k = 0; k < N; ++k) values[k] = (data_ + own.first)[own.offsets[k]];
   }
 
+  int side_bytes() const { return data_ && repeat_ == 1 ? sizeof(T) : 0; }
+  __device__ void localize(auto stage) {
+    if (data_ && repeat_ == 1) data_ = static_cast<const T*>(stage(data_, sizeof(T)));
+  }
+
   __host__ __device__ bool present() const { return data_ != nullptr; }
   __host__ __device__ bool uniform() const { return repeat_ == 0; }
 
@@ -122,6 +127,15 @@ struct Reduction {
   __device__ void settle() {
     scale = factor(), denominator = nullptr;
     if (uniform()) common = weigh(0), settled = true;
+  }
+
+  // As in row_op.cuh.
+  int side_bytes() const {
+    return weights.side_bytes() + upstream.side_bytes() + mask.side_bytes();
+  }
+  __device__ void localize(auto stage) {
+    settle();
+    if (!settled) weights.localize(stage), upstream.localize(stage), mask.localize(stage);
   }
 
   __device__ RowWeight weigh(int64_t row, bool ignored = false) const {
@@ -212,6 +226,8 @@ struct EveryRow {
   __device__ float share(const Reduction& reduction, int64_t row) const {
     return reduction.share(row);
   }
+  int side_bytes() const { return 0; }
+  __device__ void localize(auto) {}
 };
 
 // Does the job that the caller wants. `launch_rows()` starts the loss's own kernel, in at most
@@ -263,6 +279,9 @@ class ClassLabels {
     return {valid ? int(label) : -1, has_ignore_class_ && label == ignore_class_,
             valid && class_weight_ ? class_weight_[label] : 1};
   }
+
+  int side_bytes() const { return labels_.side_bytes(); }
+  __device__ void localize(auto stage) { labels_.localize(stage); }
 
   __device__ float share(const Reduction& reduction, int64_t row) const {
     const Label label = (*this)[row];

@@ -59,6 +59,7 @@ struct RowOp {
   using Second = U;
   static constexpr bool kHasSecond = !std::is_same_v<U, NoSecond>;
 
+  static constexpr bool kHasSides = false;
   // Whether `begin` and `finish` are so short that more threads can afford to share a row.
   static constexpr bool kLightRows = false;
 
@@ -66,6 +67,10 @@ struct RowOp {
   bool reads_along() const { return false; }
   // True if the whole launch has nothing to do.
   __device__ bool idle() const { return false; }
+  // The bytes that `begin` reads for each row, from up to `kMaxSides` tensors indexed by row.
+  // With `kHasSides`, `localize(stage)` is called on a copy of the op for each tile of rows.
+  // `stage(tensor, bytes)` returns a stand-in for such a tensor, with those rows in shared memory.
+  int side_bytes() const { return 0; }
   // Follows `begin`, before any of the row is overwritten. `element(j)` reads any of its elements.
   // `finish` may not depend on what this finds.
   __device__ void look(auto& row, auto element) const {}
@@ -80,6 +85,7 @@ struct RowOp {
 namespace rows {
 
 constexpr int kThreads = 256;
+constexpr int kMaxSides = 4;
 constexpr int64_t kMaxBlocks = 1 << 30;
 
 template <class Op>

@@ -17,6 +17,7 @@ namespace kerasops::rows {
 
 constexpr int kMaxTileThreads = 512;
 constexpr int kLinePacks = 8;
+constexpr int kSidePadding = 2 * kLinePacks * kPackBytes;  // A cache line at each end.
 constexpr int kMaxPackedTileRow = 448;  // In bytes. Longer ones would leave an SM too few threads.
 constexpr int kMaxPieces = 1024;
 constexpr int kPieceBytes = 512 << 10;  // For the sums of enough pieces to fill the GPU.
@@ -72,6 +73,26 @@ class Tile {
     if constexpr (Op::kHasSecond) {
       second_address_ =
           pinned(shared_address(box().fetch(seconds(), op_.second, shape_.elements())));
+    }
+  }
+
+  // The op, with what it reads for each of these rows on its way to shared memory.
+  __device__ decltype(auto) localized() const {
+    if constexpr (Op::kHasSides) {
+      const BoxLayout layout{0, 0, __ffs(blockDim.x) - 1, kLinePacks};
+      auto* held = static_cast<uint8_t*>(spare());
+      Op op = op_;
+      op.localize([&](const void* tensor, int bytes) -> const void* {
+        const Box box{layout, base * bytes, 1, rows * bytes};
+        const uint8_t* first =
+            box.fetch(held, static_cast<const uint8_t*>(tensor), shape_.rows * bytes);
+        held += (box.span + kSidePadding - 1) & -(kSidePadding / 2);
+        // Pinned, since an address known to be shared would wrap at 32 bits.
+        return pinned(first) - box.start;
+      });
+      return op;
+    } else {
+      return (op_);
     }
   }
 
@@ -143,11 +164,12 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
   for (int64_t index = blockIdx.x; index < tiling.count; index += gridDim.x) {
     Tile<Op> tile(op, shape, tiling, index);
     tile.fetch(0, shape.length);
+    const Op& local_op = tile.localized();
     tile.await();
 #pragma unroll 1
     for (int local = threadIdx.x; local < tile.rows; local += blockDim.x) {
       const Walk<Op> walk = tile.walk(local, 0, 1);
-      typename Op::Row row = op.begin(tile.base + local);
+      typename Op::Row row = local_op.begin(tile.base + local);
       op.look(row, [&](int j) { return float(walk.firsts[j]); });
       auto run = [&](const auto& walk) {
         typename Op::Stats stats{};
@@ -331,7 +353,7 @@ std::optional<Tiling> whole_tiling(const Op& op, RowShape shape, bool aligned) {
     together /= 2;
   // A larger tile is worth its lower occupancy only where passing through in parts is slow.
   const bool streams_well =
-      !op.output || (shape.inner > 1 && shape.inner <= kThreads && !whole_sectors);
+      !op.output || (shape.inner > 1 && shape.inner <= kMaxTileThreads && !whole_sectors);
   const int budget =
       std::clamp(max_shared_bytes() / 2, kLeastBudget, streams_well ? kTileBytes : INT32_MAX);
   if (std::min<int64_t>(together, shape.inner) * row_bytes > budget) return {};
@@ -347,7 +369,7 @@ std::optional<Tiling> whole_tiling(const Op& op, RowShape shape, bool aligned) {
     tiling.slices = std::min(slices, tiling.threads / together);
   }
   const int at_once = tiling.threads / tiling.slices;
-  const int held_bytes = std::max<int>(row_bytes, kPackBytes / 2);
+  const int held_bytes = std::max<int>(row_bytes + op.side_bytes(), kPackBytes / 2);
   const int rows = at_once * ceil_div(kThreadBytes * tiling.slices, held_bytes);
   const int nearest = (rows + shape.inner / 2) / shape.inner;
   const bool fits = nearest * shape.inner * held_bytes <= std::min(kTileBytes, budget);
@@ -358,7 +380,7 @@ std::optional<Tiling> whole_tiling(const Op& op, RowShape shape, bool aligned) {
     tiling.width = std::min<int64_t>(ceil_div(even, together) * together, shape.inner);
   }
   lay_out<Op>(tiling, shape, aligned);
-  if (tiling.capacity * kElementBytes<Op> > budget) return {};
+  if (tiling.capacity * kElementBytes<Op> > budget + kSidePadding) return {};
   return tiling;
 }
 
@@ -369,7 +391,8 @@ Tiling streaming_tiling(RowShape shape, bool aligned) {
   constexpr int kLineBytes = 512;
   // Memory is faster on long lines, but the GPU needs enough blocks, whose sums must have room.
   const int64_t most_sums = std::max<int64_t>(shape.rows, kPieceBytes / sizeof(typename Op::Stats));
-  int together = line_width<Op>(shape, kLineBytes);
+  int together = shape.inner <= kMaxTileThreads ? power_of_two_at_least(shape.inner)
+                                                : line_width<Op>(shape, kLineBytes);
   while (together > kWarp && most_sums / together < 2 * multiprocessors()) together /= 2;
   Tiling tiling{.slabs = 1,
                 .width = int(std::min<int64_t>(together, shape.inner)),
@@ -391,6 +414,9 @@ int64_t launch_tiled(const Args& args, const Op& op, RowShape shape, bool aligne
   Grid grid{std::min(tiling.count, max_blocks), tiling.threads,
             tiling.capacity * kElementBytes<Op>};
   if (whole && tiling.slices == 1) {
+    if (op.side_bytes()) {
+      grid.shared_bytes += tiling.slabs * tiling.width * op.side_bytes() + kMaxSides * kSidePadding;
+    }
     launch(args, short_rows<Op>, grid, op, shape, tiling);
     return grid.blocks;
   }
