@@ -88,7 +88,7 @@ class CrossEntropy(ClassCriterion):
             logits = self.softcap * ops.tanh(logits / self.softcap)
         plain = batch.rule and class_weight is None and not (self.label_smoothing or self.z_loss)
         if plain and keras.backend.backend() == "torch":  # Elsewhere the lines below are faster.
-            return -at_labels(ops.log_softmax(logits, axis), labels, axis)
+            return 0 - at_labels(ops.log_softmax(logits, axis), labels, axis)  # Never -0.
         # Measured from the maximum, so that large logits do not cancel. It stays finite, so that
         # -inf minus it is not NaN.
         top = ops.stop_gradient(ops.max(logits, axis, keepdims=True))
