@@ -20,8 +20,8 @@ int64_t launch_rows(const Args& args, const Op& op, RowShape shape,
   // Under this, a row's unpacked ends and what each thread does once would dominate.
   const int min_ragged_packs = Op::kLightRows || op.reads_along() ? 32 : 100;
   const int max_tiled_bytes = op.reads_along() ? 2 * kPackBytes : rows::kMaxPackedTileRow;
-  constexpr int kLongRowBytes = 256
-                                << 10;  // For each block; shorter takes less than three launches.
+  // For each block of a team. Shorter rows take less time than three launches do.
+  constexpr int kLongRowBytes = 256 << 10;
   if (shape.rows == 0) return 0;
   const bool aligned = pack_aligned(op.first, op.second, op.output);
   const int64_t row_bytes = int64_t(shape.length) * rows::kElementBytes<Op>;

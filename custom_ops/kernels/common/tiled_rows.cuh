@@ -394,14 +394,18 @@ Tiling streaming_tiling(RowShape shape, bool aligned) {
   int together = shape.inner <= kMaxTileThreads ? power_of_two_at_least(shape.inner)
                                                 : line_width<Op>(shape, kLineBytes);
   while (together > kWarp && most_sums / together < 2 * multiprocessors()) together /= 2;
-  Tiling tiling{.slabs = 1,
-                .width = int(std::min<int64_t>(together, shape.inner)),
-                .threads = std::max(kThreads, together),
-                .slices = std::max(kThreads / together, 1)};
-  const int round = tiling.slices * Walk<Op>::kChunk;
-  tiling.depth = round * ceil_div(kPartBytes, round * tiling.width * kElementBytes<Op>);
-  lay_out<Op>(tiling, shape, aligned);
-  return tiling;
+  for (;; together /= 2) {  // A T4 has no room for the widest.
+    Tiling tiling{.slabs = 1,
+                  .width = int(std::min<int64_t>(together, shape.inner)),
+                  .threads = std::max(kThreads, together),
+                  .slices = std::max(kThreads / together, 1)};
+    const int round = tiling.slices * Walk<Op>::kChunk;
+    tiling.depth = round * ceil_div(kPartBytes, round * tiling.width * kElementBytes<Op>);
+    lay_out<Op>(tiling, shape, aligned);
+    const int sums_bytes = tiling.threads * sizeof(typename Op::Stats);
+    const int bytes = tiling.capacity * kElementBytes<Op> + sums_bytes;
+    if (bytes <= max_shared_bytes() || together <= kWarp) return tiling;
+  }
 }
 
 // `scratch` is null, or has `kPieceBytes`.
