@@ -79,7 +79,13 @@ class TensorFlowBackend(base.Backend):
             raise ValueError(
                 f"kerasops needs to know the rank of {tensor.name}. Set it with `tf.ensure_shape`."
             )
-        return tuple(tensor.shape)
+        shape = tuple(tensor.shape)
+        if any(size and size >> 31 for size in shape):  # TensorFlow holds sizes in int32.
+            raise ValueError(
+                "On TensorFlow an axis may hold at most 2^31 - 1 elements. "
+                f"Received: shape {shape}. Split the axis with a reshape."
+            )
+        return shape
 
     def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
         if tf.executing_eagerly() and all(isinstance(size, int) for size in shape):
