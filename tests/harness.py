@@ -39,13 +39,15 @@ def tensor(array):
     array = np.asarray(array)
     if BACKEND == "jax":
         return jax.numpy.asarray(array)
+    if BACKEND == "torch" and array.dtype.name == "bfloat16":  # With no cast on the GPU to wait for.
+        return tensor(array.view("int16")).view(torch.bfloat16)
     converted = keras.ops.convert_to_tensor(array, array.dtype.name)
     return tf.identity(converted) if BACKEND == "tensorflow" else converted
 
 
 def to_numpy(value):
     if BACKEND == "torch" and value.dtype == torch.bfloat16:
-        return to_numpy(value.float()).astype(ml_dtypes.bfloat16)
+        return to_numpy(value.cpu().float()).astype(ml_dtypes.bfloat16)
     if BACKEND == "torch":
         return value.numpy(force=True)
     return np.asarray(keras.ops.convert_to_numpy(value))

@@ -164,6 +164,8 @@ OTHER = (1 - LAST) / (LONGEST_AXIS - 1)
     ids=["softmax", "cross_entropy", "multi_margin", "cummax", "reversed", "half_squared_error"],
 )
 def test_one_very_long_row(call, length, value, gradient, interface):
+    if length > LONGEST_AXIS and harness.BACKEND == "tensorflow":
+        pytest.skip("TensorFlow's sizes are int32.")
     step = harness.make_step(lambda x: ops.cast(call(x), "float32"), ["x"], interface)
     with harness.expect_launches():
         found, (slopes,) = step({"x": row_ending_in(20, length)}, ops.ones((1,)))
@@ -190,3 +192,12 @@ def test_a_longer_axis_is_refused(call, interface):
     step = harness.make_step(lambda x: call(x), [], interface)
     with pytest.raises(Exception, match=r"at most 2\^30"):
         harness.to_numpy(step({"x": ops.zeros((1, LONGEST_AXIS + 1), "bfloat16")}, ())[0])
+
+
+@pytest.mark.backend("tensorflow")
+@pytest.mark.parametrize(
+    "call", [lambda x: kerasops.ops.cummax(x, 0), lambda x: kerasops.ops.half_squared_error(x, x)]
+)
+def test_tensorflow_refuses_an_axis_past_int32(call):
+    with pytest.raises(ValueError, match=r"at most 2\^31 - 1.*2147483648"):
+        harness.tf.function(call).get_concrete_function(harness.tf.TensorSpec([2**31]))
