@@ -16,6 +16,8 @@ TOOLS = {
     "initcheck": [],  # It must see PyTorch's kernels fill our inputs.
     "synccheck": OURS,
 }
+# On Hopper, initcheck does not see its bulk stores, and racecheck aborts beside its kernels.
+WITHOUT_CUBLAS = ("initcheck", "racecheck")
 TESTS = [
     "tests/test_regimes.py",
     "tests/test_raw_ops.py",
@@ -31,19 +33,19 @@ ENVIRONMENT = {
 
 
 def pytest_configure():
-    """As a plugin for initcheck, which does not see the bulk stores of cuBLAS on Hopper."""
+    """As a plugin, it moves the fused head's matmuls to the host, to keep cuBLAS from the tools."""
     import torch
 
-    def into_zeros(multiply):
-        def call(*operands, out=None, **options):
-            left, right = operands[-2:]
+    def on_host(multiply):
+        def call(*operands, out=None, out_dtype=None):
+            product = multiply(*[x.cpu().float() for x in operands])
             if out is None:
-                out = left.new_zeros(len(left), right.shape[1], dtype=options.get("out_dtype"))
-            return multiply(*operands, out=out, **options)
+                return product.to(out_dtype or operands[-1].dtype).to(operands[-1].device)
+            return out.copy_(product)
 
         return call
 
-    torch.mm, torch.addmm = into_zeros(torch.mm), into_zeros(torch.addmm)
+    torch.mm, torch.addmm = on_host(torch.mm), on_host(torch.addmm)
 
 
 def main():
@@ -54,7 +56,7 @@ def main():
     command = ["compute-sanitizer", "--tool", given.tool, *TOOLS[given.tool]]
     command += ["--error-exitcode", "1", "--print-limit", "20", "--show-backtrace", "device"]
     command += [sys.executable, "-m", "pytest", *TESTS, *given.rest]
-    command += ["-p", "tests.sanitize"] if given.tool == "initcheck" else []
+    command += ["-p", "tests.sanitize"] if given.tool in WITHOUT_CUBLAS else []
     os.execvpe(command[0], command, {**os.environ, **ENVIRONMENT})
 
 

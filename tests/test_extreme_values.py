@@ -19,8 +19,11 @@ def extremes(trial):
     x = trial.first.astype(np.float64)
     samples = np.arange(len(x)) % 2 == 0
     chance = rng.random((len(x), x[0].size))
+    # An item of weight 0 leaves its list if it is not finite, which is no limit of an oracle.
+    weights = trial.arrays.get("weights", np.ones(()))
+    open_places = np.isfinite(x) & (weights != 0 if weights.shape == x.shape else True)
     one, most = (
-        (places & samples[:, None]).reshape(x.shape) & np.isfinite(x)
+        (places & samples[:, None]).reshape(x.shape) & open_places
         for places in (chance == chance.max(1, keepdims=True), chance < 0.9)
     )
     for value in (np.nan, np.inf, -np.inf):

@@ -46,6 +46,7 @@ def repeated(block, times):
 def test_last_samples_past_2_to_the_31(op, interface, pytestconfig):
     def check(trial):
         trials.need(trial.varied and 4 < trial.first.size < 700_000)
+        trials.need("chunk_size" not in trial.case.name)  # It would mean millions of chunks.
         if "b" in trial.arrays:  # Two maps fit only if they are one.
             trial = trial.changed(b=trial.arrays["a"])
         arrays, times = trial.arrays, -(-PAST_INT32 // trial.first.size)

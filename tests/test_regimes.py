@@ -42,7 +42,9 @@ def spoiled(labels):
 def with_bad_labels(trial):
     """Suits a case only if the check on the host finds fault with the new labels."""
     trials.need("labels" in trial.arrays)
-    trial = trial.changed(labels=spoiled(trial.arrays["labels"]))
+    # An ignored row holds NaN, and may now get a label that happens to be valid.
+    scores = np.where(np.isnan(trial.first), trial.first.dtype.type(0), trial.first)
+    trial = trial.changed(labels=spoiled(trial.arrays["labels"]), **{trial.first_name: scores})
     try:
         trial.case.call(**{**trial.tensors(), "labels": trial.arrays["labels"]})
     except ValueError:

@@ -103,7 +103,8 @@ def test_memory_is_the_gradient_and_little_more(torch):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call()
-        assert torch.cuda.max_memory_allocated() - before < gradient + 2**21
+        # Two workspaces of a fixed size, and the allocator's rounding.
+        assert torch.cuda.max_memory_allocated() - before < gradient + 2**22
 
 
 def test_kernels_follow_the_current_stream(torch):
