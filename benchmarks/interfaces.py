@@ -83,8 +83,6 @@ def _on_tensorflow(function: Any, inputs: Any, varied: Any, upstream: Any, inter
             value = function(**inputs)
         return [value, *(tape.gradient(value, leaves, upstream) if leaves else ())]
 
-    # TensorFlow keeps int32 on the host, and would copy it for each call.
-    inputs = {n: tf.cast(x, tf.int64) if x.dtype == tf.int32 else x for n, x in inputs.items()}
     traced = step
     if interface != "eager":  # A concrete function spares each call the search for its trace.
         traced = tf.function(step, jit_compile=interface == "xla")

@@ -49,8 +49,9 @@ def relative_error(results: list[Any], expected: list[Any]) -> float:
 
 
 def _distance(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    """In the 1-norm: in the 2-norm, the labels' entries would hide the rest of a gradient."""
     pairs = zip(found, expected, strict=True)
-    return float(np.max([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs]))
+    return float(np.max([np.abs(x - y).sum() / np.abs(y).sum() for x, y in pairs]))
 
 
 def draw(job: jobs.Job) -> tuple[dict[str, Any], Any]:

@@ -21,6 +21,8 @@ TARGET = 1.5
 TWO_READS_TARGET = 1.65
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 MOST_CLASSES = 1_000_000
+MOST_FLOAT16_CLASSES = 100_000  # Beyond, a softmax's results are too small to check.
+LEAST_FLOAT16_ROWS = 8  # With fewer, the scaled gradient of a squared error overflows.
 INFERENCE_SHARE, VIEW_SHARE = 0.15, 0.12
 
 
@@ -75,9 +77,14 @@ class Draw:
                 return multi_margin.job(shape, dtype, target, axis, p=rng.choice([1, 2]))
             case 3:
                 shape, axis = self.rows()
+                if dtype == "float16" and shape[axis] > MOST_FLOAT16_CLASSES:
+                    dtype = "bfloat16"
                 return softmax.job(shape, dtype, TARGET, axis, rng.choice([(), (), shape]))
             case 4:
-                return half_squared_error.job(self.matrix(), dtype, target, rng.random() < 0.5)
+                shape = self.matrix()
+                if dtype == "float16" and shape[0] < LEAST_FLOAT16_ROWS:
+                    dtype, target = "bfloat16", TARGET
+                return half_squared_error.job(shape, dtype, target, rng.random() < 0.5)
             case 5:
                 return margin_ranking.job(self.elements // 2, dtype, target)
             case 6:

@@ -38,8 +38,8 @@ class Input:
 
 
 def class_ids(shape: tuple[int, ...], classes: int) -> Input:
-    # PyTorch's own losses insist on int64.
-    dtype = "int64" if keras.backend.backend() == "torch" else "int32"
+    # PyTorch's own losses insist on int64, and TensorFlow keeps int32 on the host.
+    dtype = "int32" if keras.backend.backend() == "jax" else "int64"
     return Input(
         shape, dtype, lambda u: keras.ops.minimum(keras.ops.floor(u * classes), classes - 1)
     )

@@ -28,6 +28,11 @@ def job(
     peers = {"torch:F.cross_entropy": with_torch}
     if "label_smoothing" not in options:
         peers["Keras"] = lambda logits, labels: stock(labels, logits)
+    else:  # Keras smooths only one-hot labels, which XLA never builds.
+        smooth = keras.losses.CategoricalCrossentropy(True, options["label_smoothing"], axis)
+        peers["jax:Keras"] = lambda logits, labels: smooth(
+            keras.ops.one_hot(labels, shape[axis], axis), logits
+        )
     return Job(
         " ".join(["cross-entropy", dtype, sized(shape, axis), *options]),
         inputs,

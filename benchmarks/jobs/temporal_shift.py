@@ -13,8 +13,8 @@ SEGMENTS = 8
 def job(shape: tuple[int, ...], dtype: str, data_format: str, target: float | None) -> Job:
     x = Input(shape, dtype)
     axis = 2 if data_format == "channels_first" else 4
-    fold = shape[axis - 1] // 4
-    sizes = [fold, fold, shape[axis - 1] - 2 * fold]
+    channels = shape[axis - 1]
+    sizes = [channels // 4, channels // 2 - channels // 4, channels - channels // 2]
 
     def with_torch(x: Any) -> Any:
         import torch
