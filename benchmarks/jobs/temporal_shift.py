@@ -21,16 +21,15 @@ def job(shape: tuple[int, ...], dtype: str, data_format: str, target: float | No
 
         clips = x.view(-1, SEGMENTS, *shape[1:])
         past, future, rest = clips.split(sizes, axis)
-        zeros = torch.zeros_like(past[:, :1])
-        moved = [torch.cat([zeros, past[:, :-1]], 1), torch.cat([future[:, 1:], zeros], 1)]
-        return torch.cat([*moved, rest], axis).view(shape)
+        past = torch.cat([torch.zeros_like(past[:, :1]), past[:, :-1]], 1)
+        future = torch.cat([future[:, 1:], torch.zeros_like(future[:, :1])], 1)
+        return torch.cat([past, future, rest], axis).view(shape)
 
     def with_keras(x: Any) -> Any:
         clips = ops.reshape(x, (-1, SEGMENTS, *shape[1:]))
         past, future, rest = backend.split(clips, sizes, axis)
-        zeros = ops.zeros_like(past[:, :1])
-        past = ops.concatenate([zeros, past[:, :-1]], 1)
-        future = ops.concatenate([future[:, 1:], zeros], 1)
+        past = ops.concatenate([ops.zeros_like(past[:, :1]), past[:, :-1]], 1)
+        future = ops.concatenate([future[:, 1:], ops.zeros_like(future[:, :1])], 1)
         return ops.reshape(ops.concatenate([past, future, rest], axis), shape)
 
     ours = kerasops.layers.TemporalShift(0.25, SEGMENTS, data_format=data_format, dtype=dtype)
