@@ -171,7 +171,9 @@ def test_one_very_long_row(call, length, value, gradient, interface):
     with harness.expect_launches():
         found, (slopes,) = step({"x": row_ending_in(20, length)}, ops.ones((1,)))
     assert harness.to_numpy(found)[0] == pytest.approx(value, 2**-7)
-    ends = [float(harness.to_numpy(x)[0, 0]) for x in (slopes[:, :1], slopes[:, -1:])]
+    # In a step, since eager JAX would hold the last index in 32 bits.
+    ends, _ = harness.make_step(lambda x: [x[0, 0], x[0, -1]], [])({"x": slopes}, ())
+    ends = [float(harness.to_numpy(end)) for end in ends]
     assert ends == pytest.approx(gradient, 2**-7, 0)
 
 
