@@ -39,9 +39,7 @@ def tensor(array):
     array = np.asarray(array)
     if BACKEND == "jax":
         return jax.numpy.asarray(array)
-    if (
-        BACKEND == "torch" and array.dtype.name == "bfloat16"
-    ):  # With no cast on the GPU to wait for.
+    if BACKEND == "torch" and array.dtype.name == "bfloat16":  # Spares a cast on the GPU.
         return tensor(array.view("int16")).view(torch.bfloat16)
     converted = keras.ops.convert_to_tensor(array, array.dtype.name)
     return tf.identity(converted) if BACKEND == "tensorflow" else converted

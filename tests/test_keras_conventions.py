@@ -77,3 +77,13 @@ def test_vectorized_map_has_a_gradient(interface):
     with kerasops.kernel_mode("require"):
         _, found = harness.differentiate(mapped, {"x": x}, ["x"], upstream, interface)
     assert found["x"].tolist() == [[1, -1]] * 3
+
+
+@pytest.mark.backend("torch", "tensorflow")  # JAX has float64 only if it is switched on.
+@pytest.mark.parametrize("kind", [kerasops.metrics.PairwiseAccuracy, kerasops.metrics.Perplexity])
+def test_float64_metrics_count_past_float32(kind):
+    metric = kind(dtype="float64")
+    metric.count.assign(2.0**24)
+    metric.update_state([1], np.float32([[3, 0]]))
+    assert harness.to_numpy(metric.count.value) == 2**24 + 1
+    assert harness.to_numpy(metric.result()).dtype == np.float64

@@ -69,7 +69,8 @@ class Perplexity(WideMean):
         self.add_sums(total, ops.sum(weights))
 
     def result(self) -> Tensor:
-        return ops.exp(super().result())
+        with self.keep_width():
+            return ops.exp(super().result())
 
     def get_config(self) -> dict[str, Any]:
         options = {"ignore_class": self.ignore_class, "from_logits": self.from_logits}
