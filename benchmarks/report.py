@@ -55,14 +55,14 @@ def print_jobs(jobs: Jobs) -> None:
     interfaces, rows = timed_interfaces(jobs), []
     for job, results in jobs.items():
         peer, own = fastest_peer(results), ours(results)
-        first = next(own[interface] for interface in interfaces if interface in own)
+        largest = max(own.values(), key=lambda result: result["peak_bytes"])
         rows.append(
             [
                 job,
-                f"{first['target']:.2f}" if first["target"] else "-",
+                f"{largest['target']:.2f}" if largest["target"] else "-",
                 *[cell(own.get(interface)) for interface in interfaces],
                 f"{cell(peer)}, {peer['name']}, {peer['interface']}" if peer else "-",
-                ", ".join(f"{r['peak_bytes'] / 2**20:,.0f}" for r in (first, peer) if r),
+                ", ".join(f"{r['peak_bytes'] / 2**20:,.0f}" for r in (largest, peer) if r),
             ]
         )
     print_table(["Job", "Target", *interfaces, "Fastest peer", "MiB, ours and the peer's"], rows)

@@ -26,13 +26,13 @@ def job(
         )
 
     peers = {"torch:F.cross_entropy": with_torch}
-    if "label_smoothing" not in options:
-        peers["Keras"] = lambda logits, labels: stock(labels, logits)
-    else:  # Keras smooths only one-hot labels, which XLA never builds.
+    if "label_smoothing" in options:  # Keras smooths only one-hot labels, which XLA never builds.
         smooth = keras.losses.CategoricalCrossentropy(True, options["label_smoothing"], axis)
         peers["jax:Keras"] = lambda logits, labels: smooth(
             keras.ops.one_hot(labels, shape[axis], axis), logits
         )
+    elif axis == -1 or ignore_class is None:  # Keras ignores a class only on the last axis.
+        peers["Keras"] = lambda logits, labels: stock(labels, logits)
     return Job(
         " ".join(["cross-entropy", dtype, sized(shape, axis), *options]),
         inputs,
