@@ -1,13 +1,13 @@
 """The Keras side of every metric."""
 
-import contextlib
 from typing import Any, Literal
 
 import keras
 from keras import ops
 
-from kerasops.backends import backend, internals
+from kerasops.backends import internals
 from kerasops.backends.base import Tensor
+from kerasops.ops.common import arguments
 
 
 class WideMean(keras.metrics.Mean):
@@ -19,13 +19,10 @@ class WideMean(keras.metrics.Mean):
         internals.set_direction(self, better)
 
     def add_sums(self, total: Tensor, count: Tensor) -> None:
-        with self.keep_width():
+        with arguments.keeping(self.dtype):
             self.total.assign_add(ops.cast(total, self.dtype))
             self.count.assign_add(ops.cast(count, self.dtype))
 
     def result(self) -> Tensor:
-        with self.keep_width():
+        with arguments.keeping(self.dtype):
             return super().result()
-
-    def keep_width(self) -> contextlib.AbstractContextManager[None]:
-        return backend.keep_float64() if self.dtype == "float64" else contextlib.nullcontext()

@@ -69,7 +69,7 @@ class Perplexity(WideMean):
         self.add_sums(total, ops.sum(weights))
 
     def result(self) -> Tensor:
-        with self.keep_width():
+        with arguments.keeping(self.dtype):
             return ops.exp(super().result())
 
     def get_config(self) -> dict[str, Any]:

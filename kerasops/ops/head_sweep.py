@@ -4,7 +4,6 @@ Each chunk takes one matmul for its logits, one pass that turns them into losses
 gradient, and one matmul each for the gradients of the hidden states and of the kernel.
 """
 
-import contextlib
 import functools
 from typing import NamedTuple
 
@@ -60,8 +59,7 @@ def _program(sweep: Sweep, inputs: Tensors) -> Tensors:
         {name: (inputs[like].shape, dtype) for name, like, dtype in outputs if like not in rows},
         sweep.chunk_rows,
     )
-    wide = backend.dtype(inputs["hidden"]) == "float64"
-    with backend.keep_float64() if wide else contextlib.nullcontext():
+    with arguments.keeping(backend.dtype(inputs["hidden"])):
         return chunks.over_live(rows, sweep.skips) if sweep.excludes else chunks.over_all(rows)
 
 

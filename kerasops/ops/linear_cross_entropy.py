@@ -1,6 +1,5 @@
 """A linear layer and softmax cross-entropy in one op, which never holds all the logits."""
 
-import contextlib
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -140,8 +139,7 @@ class HeadLoss:
             layer["bias"] = backend.reshape(layer["bias"], [classes])  # A trace may not know it.
         rules = _OnHiddenStates(self.criterion, classes)
         op, inputs = prepare(rules, labels, hidden, sample_weight, mask, self.reduction)
-        wide = backend.dtype(hidden) == "float64"
-        with backend.keep_float64() if wide else contextlib.nullcontext():
+        with arguments.keeping(backend.dtype(hidden)):
             evaluate = functools.partial(self._evaluate, op, classes, width, scored)
             return backend.enclose(evaluate, {**inputs, **layer})
 

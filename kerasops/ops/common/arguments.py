@@ -1,5 +1,6 @@
 """Checks options and converts inputs."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -39,6 +40,11 @@ def resolve_axis(axis: int, name: str, shape: Shape) -> int:
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"`{name}` has no axis {axis}. Received: shape {tuple(shape)}.")
     return axis % len(shape)
+
+
+def keeping(dtype: str) -> contextlib.AbstractContextManager[None]:
+    """A context in which `keras.ops` does not narrow this float type."""
+    return backend.keep_float64() if dtype == "float64" else contextlib.nullcontext()
 
 
 def float_tensor(value: Any, like: Tensor = None) -> Tensor:
