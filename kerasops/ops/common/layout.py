@@ -18,9 +18,9 @@ def checked_data_format(data_format: str | None) -> str:
     return data_format.lower()
 
 
-def part(tensor: Tensor, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
-    """`tensor[start:stop:step]` along a non-negative axis."""
-    return tensor[(*[slice(None)] * axis, slice(start, stop, step))]
+def part(tensor: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
+    """`tensor[start:stop]` along a non-negative axis."""
+    return tensor[(*[slice(None)] * axis, slice(start, stop))]
 
 
 def float_spec(shape: Shape, dtype: str) -> keras.KerasTensor:
