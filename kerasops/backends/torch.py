@@ -278,6 +278,10 @@ class TorchBackend(base.Backend):
         # The tracer of torch 2.11 cannot set a mask or logits on a custom op's own result.
         return [x.view_as(x) for x in results] if compiling else results
 
+    def apply(self, op: Op, inputs: Tensors, on_host: bool = False) -> Tensor:
+        # The binding would copy a view again for each launch.
+        return self.attach(op, {name: x.contiguous() for name, x in inputs.items()})[0]
+
     def gradients(
         self,
         function: Callable[[Tensors], Tensor],
