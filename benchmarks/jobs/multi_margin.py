@@ -6,6 +6,14 @@ import kerasops
 from benchmarks.jobs import Input, Job, class_ids, sized
 
 
+def with_keras(scores: Any, labels: Any, axis: int = -1, p: int = 1) -> Any:
+    scores = ops.cast(scores, "float32")
+    picked = ops.take_along_axis(scores, ops.expand_dims(labels, axis), axis)
+    hinges = ops.relu(1 - picked + scores)
+    # The label's own hinge is always 1.
+    return ops.mean(hinges if p == 1 else hinges * hinges) - 1 / scores.shape[axis]
+
+
 def job(
     shape: tuple[int, ...], dtype: str, target: float | None, axis: int = -1, **options: Any
 ) -> Job:
@@ -19,12 +27,6 @@ def job(
 
         return torch.nn.functional.multi_margin_loss(scores, labels, p)
 
-    def with_keras(scores: Any, labels: Any) -> Any:
-        scores = ops.cast(scores, "float32")
-        picked = ops.take_along_axis(scores, ops.expand_dims(labels, axis), axis)
-        # The label's own hinge is always 1.
-        return ops.mean(ops.relu(1 - picked + scores) ** p) - 1 / shape[axis]
-
     peers = {"torch:F.multi_margin_loss": with_torch} if len(shape) == 2 else {}
     return Job(
         " ".join(["multi-margin", dtype, sized(shape, axis), *options]),
@@ -33,7 +35,7 @@ def job(
         2 * inputs["scores"].bytes + inputs["labels"].bytes,
         target,
         lambda scores, labels: ours(labels, scores),
-        {**peers, "keras.ops": with_keras},
+        {**peers, "keras.ops": lambda scores, labels: with_keras(scores, labels, axis, p)},
     )
 
 

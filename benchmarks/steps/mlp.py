@@ -5,14 +5,13 @@ import keras
 from keras import layers, ops
 
 import kerasops
-from benchmarks.jobs import Input, class_ids, margin_ranking
+from benchmarks.jobs import Input, class_ids, margin_ranking, multi_margin
 
 FEATURES, WIDTH, CLASSES = 784, 256, 10
 
 
 def multi_margin_with_keras(labels: Any, scores: Any) -> Any:
-    picked = ops.take_along_axis(scores, ops.cast(ops.reshape(labels, (-1, 1)), "int32"), -1)
-    return ops.mean(ops.relu(1 - picked + scores), -1) - 1 / CLASSES
+    return multi_margin.with_keras(scores, ops.cast(ops.reshape(labels, (-1,)), "int32"))
 
 
 def ranking_with_keras(labels: Any, scores: Any) -> Any:
