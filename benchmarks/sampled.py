@@ -19,6 +19,7 @@ from benchmarks.jobs import (
 
 TARGET = 1.5
 TWO_READS_TARGET = 1.65
+CHIP_ROW_BYTES = 1 << 20  # No cluster of blocks holds a longer row.
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 MOST_CLASSES = 1_000_000
 MOST_FLOAT16_CLASSES = 100_000  # Beyond, a softmax's results are too small to check.
@@ -63,23 +64,31 @@ class Draw:
             return self.filled(channels, side, side, multiple=multiple), pooling.FIRST
         return self.filled(side, side, channels, multiple=multiple), pooling.LAST
 
+    def row_target(self, length: int, target: float) -> float:
+        return TWO_READS_TARGET if length * ITEM_BYTES[self.dtype] > CHIP_ROW_BYTES else target
+
     def job(self, kind: int) -> Job:
         rng, dtype, target = self.rng, self.dtype, self.loss_target
         match kind % 10:
             case 0:
                 shape, axis = self.rows()
                 options = rng.choice([{}, {"ignore_class": 0}, {"label_smoothing": 0.1}])
+                target = self.row_target(shape[axis], target)
                 return cross_entropy.job(shape, dtype, target, axis, **options)
             case 1:
-                return cross_entropy.weighted_job(self.matrix(), dtype, target, rng.random() < 0.5)
+                shape, soft = self.matrix(), rng.random() < 0.5
+                target = self.row_target(shape[-1] * (1 + soft), target)
+                return cross_entropy.weighted_job(shape, dtype, target, soft)
             case 2:
                 shape, axis = self.rows()
+                target = self.row_target(shape[axis], target)
                 return multi_margin.job(shape, dtype, target, axis, p=rng.choice([1, 2]))
             case 3:
                 shape, axis = self.rows()
                 if dtype == "float16" and shape[axis] > MOST_FLOAT16_CLASSES:
                     dtype = "bfloat16"
-                return softmax.job(shape, dtype, TARGET, axis, rng.choice([(), (), shape]))
+                target = self.row_target(shape[axis], TARGET)
+                return softmax.job(shape, dtype, target, axis, rng.choice([(), (), shape]))
             case 4:
                 shape = self.matrix()
                 if dtype == "float16" and shape[0] < LEAST_FLOAT16_ROWS:

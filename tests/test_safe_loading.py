@@ -15,11 +15,12 @@ import kerasops
 from kerasops.backends import backend
 from kerasops.native import BuildError, loader, targets
 from kerasops.ops.common import dispatch
+from tests import harness
 from tests.test_released_files import FILES, config_of
 
-# The check is Python's and the same on every backend, and torch loads a model fastest.
-pytestmark = pytest.mark.backend("torch")
 MARKER = "../marker $(true) -Dmarker"
+# Keras refuses a slash in a name, and TensorFlow most other signs.
+NAME_MARKER = "..-Dmarker" if harness.BACKEND == "tensorflow" else MARKER.partition("/")[2]
 STARTS_CODE = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "ctypes.dlopen")
 
 
@@ -71,8 +72,7 @@ def saved_with(config, path):
 def test_a_model_asks_only_for_our_sources_whatever_its_names(reached, tmp_path):
     text = config_of(FILES[-1])
     for name in {node["config"]["name"] for node in ours(json.loads(text))}:
-        renamed = json.dumps(f"{name} {MARKER.partition('/')[2]}")  # Keras refuses a slash.
-        text = re.sub(f'"{name}"(?!:)', renamed, text)
+        text = re.sub(f'"{name}"(?!:)', json.dumps(name + NAME_MARKER), text)
     model = keras.saving.load_model(saved_with(json.loads(text), tmp_path / "named.keras"))
     model.jit_compile = False
     saved = np.load(FILES[-1].with_suffix(".npz"))

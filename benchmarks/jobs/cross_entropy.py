@@ -40,7 +40,8 @@ def job(
         2 * inputs["logits"].bytes + inputs["labels"].bytes,
         target,
         lambda logits, labels: ours(labels, logits),
-        peers,
+        peers if options.keys() <= {"ignore_class", "label_smoothing"} else {},
+        upstream=None if ours.reduction else Input(rows),
     )
 
 
@@ -101,4 +102,11 @@ MORE_JOBS = [
     job((33554432, 2), "float32", 1.5),
     job((16, 21, 512, 512), "float32", 1.5, axis=1),
     job((16, 150, 256, 256), "bfloat16", 1.5, axis=1),
+    job((200, 1000, 1001), "bfloat16", 1.5, axis=1),
+    job((6, 27000001), "bfloat16", 1.65),
+    job((8192, 32000), "bfloat16", 1.21, softcap=30.0),
+    job((8192, 32000), "bfloat16", 1.21, label_smoothing=0.1, class_weight=[1.5] * 32000),
+    job((8388608, 21), "bfloat16", 1.65, reduction=None),
+    weighted_job((16777216, 21), "bfloat16", 1.5, soft=False).for_inference(),
+    job((8192, 32000), "bfloat16", 1.5).on_view("strided"),
 ]
