@@ -1,4 +1,4 @@
-"""The ways in which a mask reaches the softmax layer."""
+"""The ways in which a mask reaches the softmax layer, and its precision on long rows."""
 
 import keras
 import numpy as np
@@ -6,6 +6,8 @@ import pytest
 
 from kerasops.layers import Softmax
 from kerasops.losses import SoftmaxCrossEntropy
+from tests import harness
+from tests.cases.softmax import oracle
 from tests.harness import tensor, to_numpy
 
 SCORES, MASK = np.float32([[1, 1, 9]]), np.array([[True, True, False]])
@@ -36,3 +38,12 @@ def test_mask_of_the_call_does_not_reach_the_loss():
 def test_sequence_mask_is_not_taken_for_a_mask_of_classes():
     model = keras.Sequential([keras.Input((2, 2)), keras.layers.Masking(), Softmax()])
     assert to_numpy(model(np.float32([[[1, 1], [0, 0]]]))).tolist() == [[[0.5, 0.5]] * 2]
+
+
+def test_float16_gradient_keeps_its_digits_where_the_output_is_subnormal():
+    x, slopes = np.random.default_rng(0).standard_normal((2, 2, 600_001)).astype("float16")
+    layer, upstream = Softmax(dtype="float16"), 4096 * slopes
+    with harness.expect_launches():
+        _, found = harness.differentiate(lambda x: layer(x), {"x": x}, ["x"], upstream)
+    expected = oracle(x.astype("float64"))[1](upstream.astype("float64"))["x"]
+    np.testing.assert_allclose(found["x"], expected, rtol=2**-10, atol=2**-23)

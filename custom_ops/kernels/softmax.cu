@@ -124,72 +124,111 @@ struct Forward : RowOp<T> {
   bool logarithm;
 };
 
-// `y` is the upstream gradient. For softmax `x` is its output, which the next layer keeps anyway.
-// For log-softmax it is the input: exp() of a rounded output would lose most of its digits.
+// In both backward passes `y` is the upstream gradient. Here `x` is a softmax's output.
 template <class T>
-struct Backward : RowOp<T, T> {
+struct FromOutput : RowOp<T, T> {
   struct Stats {
-    SoftmaxSums softmax;
-    float upstream = 0;  // Its sum, which for softmax is weighted by the output.
+    float pull = 0;  // The upstream gradient's sum, weighted by the output.
   };
   struct Row {
     const uint8_t* mask;
-    float max, pull;
+    float pull;
   };
 
   static constexpr bool kLightRows = true;
-  bool reads_along() const { return logarithm && mask.given(); }
   __device__ Row begin(int64_t row) const { return {mask.row(row)}; }
 
   template <int N>
   __device__ void add(const Row& row, Stats& stats, Chunk<N> chunk) const {
-    if (logarithm) {
-      mask.for_masked(row.mask, chunk, [&](int k) { chunk.x[k] = -INFINITY, chunk.y[k] = 0; });
-      stats.softmax.add(chunk.x);
-#pragma unroll
-      for (float y : chunk.y) stats.upstream += y;
-      return;
-    }
 #pragma unroll
     for (int k = 0; k < N; ++k) chunk.x[k] *= chunk.y[k];
     clear_masked(row, chunk);
 #pragma unroll
-    for (float x : chunk.x) stats.upstream += x;
+    for (float x : chunk.x) stats.pull += x;
   }
 
-  // A softmax's output is 0 where it is masked, and so is a product with it, unless that is NaN.
+  // The output is 0 where it is masked, and so is a product with it, unless that is NaN.
   template <int N>
   __device__ void clear_masked(const Row& row, Chunk<N>& chunk) const {
     if (!mask.given()) return;
     float sum = 0;
 #pragma unroll
     for (float x : chunk.x) sum += x;
-    if (logarithm || isnan(sum)) mask.for_masked(row.mask, chunk, [&](int k) { chunk.x[k] = 0; });
+    if (isnan(sum)) mask.for_masked(row.mask, chunk, [&](int k) { chunk.x[k] = 0; });
   }
 
-  static __device__ Stats merge(Stats stats, int width) {
-    if (width > 1) stats.softmax.merge_lanes(width);
-    stats.upstream = lane_sum(stats.upstream, width);
-    return stats;
-  }
+  static __device__ Stats merge(Stats stats, int width) { return {lane_sum(stats.pull, width)}; }
 
   __device__ float finish(Row& row, Stats stats, int64_t, bool) const {
-    row.max = stats.softmax.max;
-    row.pull = logarithm ? stats.upstream / stats.softmax.sum : stats.upstream;
+    row.pull = stats.pull;
     return 0;
   }
 
   template <int N>
   __device__ void map(const Row& row, Chunk<N>& chunk) const {
+#pragma unroll
+    for (int k = 0; k < N; ++k) chunk.x[k] *= chunk.y[k] - row.pull;
+    clear_masked(row, chunk);
+  }
+
+  Mask mask;
+};
+
+// Here `x` is the input.
+template <class T>
+struct FromInput : RowOp<T, T> {
+  struct Stats {
+    SoftmaxSums softmax;
+    // The upstream gradient's sum for the logarithm, and else its sum weighted by exp(x - max).
+    float plain = 0, weighted = 0;
+  };
+  struct Row {
+    const uint8_t* mask;
+    float max, inverse_sum, pull;
+  };
+
+  static constexpr bool kLightRows = true;
+  bool reads_along() const { return mask.given(); }
+  __device__ Row begin(int64_t row) const { return {mask.row(row)}; }
+
+  template <int N>
+  __device__ void add(const Row& row, Stats& stats, Chunk<N> chunk) const {
+    mask.for_masked(row.mask, chunk, [&](int k) { chunk.x[k] = -INFINITY, chunk.y[k] = 0; });
+    const float rise = stats.softmax.add(chunk.x);
     if (logarithm) {
 #pragma unroll
-      for (int k = 0; k < N; ++k)
-        chunk.x[k] = chunk.y[k] - row.pull * fast_exp(chunk.x[k] - row.max);
-    } else {
-#pragma unroll
-      for (int k = 0; k < N; ++k) chunk.x[k] *= chunk.y[k] - row.pull;
+      for (float y : chunk.y) stats.plain += y;
+      return;
     }
-    clear_masked(row, chunk);
+    stats.weighted *= fast_exp(-rise);
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      stats.weighted += chunk.y[k] * fast_exp(chunk.x[k] - stats.softmax.max);
+    }
+  }
+
+  static __device__ Stats merge(Stats stats, int width) {
+    if (width == 1) return stats;
+    const float rise = stats.softmax.merge_lanes(width);
+    return {stats.softmax, lane_sum(stats.plain, width),
+            lane_sum(stats.weighted * fast_exp(-rise), width)};
+  }
+
+  __device__ float finish(Row& row, Stats stats, int64_t, bool) const {
+    row.max = stats.softmax.max;
+    row.inverse_sum = 1 / usable_sum(stats.softmax, mask);
+    row.pull = (logarithm ? stats.plain : stats.weighted) * row.inverse_sum;
+    return 0;
+  }
+
+  template <int N>
+  __device__ void map(const Row& row, Chunk<N>& chunk) const {
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      const float y = chunk.y[k], power = fast_exp(chunk.x[k] - row.max);
+      chunk.x[k] = logarithm ? y - row.pull * power : (y - row.pull) * row.inverse_sum * power;
+    }
+    mask.for_masked(row.mask, chunk, [&](int k) { chunk.x[k] = 0; });
   }
 
   Mask mask;
@@ -207,10 +246,14 @@ void forward(const Args& args) {
 
 void backward(const Args& args) {
   dispatch_float(args, "x", [&]<class T>() {
-    const Backward<T> op{{args.data<T>("x"), args.data<T>("upstream"), args.data<T>("gradient")},
-                         Mask(args),
-                         bool(args.option("logarithm"))};
-    launch_rows(args, op, RowShape(args), rows::kMaxBlocks, args.workspace());
+    const RowOp<T, T> tensors{args.data<T>("x"), args.data<T>("upstream"),
+                              args.data<T>("gradient")};
+    auto run = [&](const auto& op) {
+      launch_rows(args, op, RowShape(args), rows::kMaxBlocks, args.workspace());
+    };
+    args.option("from_input")
+        ? run(FromInput<T>{tensors, Mask(args), bool(args.option("logarithm"))})
+        : run(FromOutput<T>{tensors, Mask(args)});
   });
 }
 
@@ -221,7 +264,7 @@ const Registration forward_kernel(
     forward, kTraits);
 const Registration backward_kernel("softmax_gradient",
                                    "x:T[*O,c,*I] upstream:T[*O,c,*I] mask:bool[*O,c,*I]^? -> "
-                                   "gradient:T[*O,c,*I] | axis:int logarithm:int",
+                                   "gradient:T[*O,c,*I] | axis:int logarithm:int from_input:int",
                                    backward, kTraits);
 
 }  // namespace

@@ -15,6 +15,7 @@ from kerasops.ops.common.loss import select
 from kerasops.ops.common.symbolic import symbolic
 
 Axes = int | Sequence[int] | None
+_LONGEST_FLOAT16_ROW = 2**14  # Beyond, the mean probability is subnormal.
 
 
 def _output_spec(x: Any, axis: Axes = -1, mask: Any = None) -> keras.KerasTensor:
@@ -98,7 +99,7 @@ def _over_axes(inputs: Tensors, axis: Axes, logarithm: bool) -> Tensor:
     """The kernels take one axis, so several are merged; they are moved only if they lie apart."""
     axes = resolve_axes(axis, backend.shape(inputs["x"]))
     first, end = axes[0], axes[0] + len(axes)
-    op = _Softmax(first, logarithm)
+    op = _Softmax(first, logarithm, logarithm or _may_be_subnormal(inputs["x"], axes))
     if len(axes) == 1:
         return dispatch.run_keyed((first, logarithm), op, inputs)
     if "mask" in inputs:
@@ -114,12 +115,24 @@ def _over_axes(inputs: Tensors, axis: Axes, logarithm: bool) -> Tensor:
         return y if axes == together else ops.moveaxis(y, together, axes)
 
 
+def _may_be_subnormal(x: Tensor, axes: list[int]) -> bool:
+    if backend.dtype(x) != "float16":
+        return False
+    sizes = [backend.shape(x)[axis] for axis in axes]
+    return any(size is None for size in sizes) or math.prod(sizes) > _LONGEST_FLOAT16_ROW
+
+
 class _Softmax:
+    """The gradient comes from the output, which the next layer keeps anyway, unless `from_input`.
+
+    That is for where rounding would take most digits of the probabilities.
+    """
+
     source = "softmax"
 
-    def __init__(self, axis: int, logarithm: bool) -> None:
-        self.axis, self.logarithm = axis, logarithm
-        self.options = {"axis": axis, "logarithm": int(logarithm)}
+    def __init__(self, axis: int, logarithm: bool, from_input: bool) -> None:
+        self.axis, self.logarithm, self.from_input = axis, logarithm, from_input
+        self.options = {"axis": axis, "logarithm": int(logarithm), "from_input": int(from_input)}
 
     def fallback(self, inputs: Tensors) -> Tensor:
         x, mask = inputs["x"], inputs.get("mask")
@@ -138,7 +151,7 @@ class _Softmax:
 
     def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
         y = backend.launch("softmax", inputs, ["y"], self.options)["y"]
-        return y, dict(inputs) if self.logarithm else {**inputs, "x": y}
+        return y, dict(inputs) if self.from_input else {**inputs, "x": y}
 
     def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:
         inputs = {**saved, "upstream": upstream}

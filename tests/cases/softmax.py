@@ -44,6 +44,7 @@ CASES = [
     *[case(shape) for shape in ROW_SHAPES],
     *[case(shape, "bfloat16", logarithm=True) for shape in ROW_SHAPES],
     *[case(shape, "float16", mask=shape) for shape in ROW_SHAPES[::2]],
+    *[case(shape, "float16", axis=1) for shape in [(3, 20_001), (2, 40_001, 3), (1, 17_000, 40)]],
     *[case(shape, mask=shape[1:], logarithm=True) for shape in ROW_SHAPES[1::2]],
     *[
         case(shape, axis=1, mask=(shape[0], shape[1], *[1] * (len(shape) - 2)))
@@ -56,7 +57,8 @@ CASES = [
     ],
     *[case((3, 4, 5, 6), axis=axis, mask=(3, 1, 5, 6)) for axis in [(1, 2), (-1, 1), (1, 2, 3), 0]],
     *[without_first_sample(case(shape, axis=1)) for shape in VIEW_SHAPES],
-    *[case(shape) for shape in [(1,), (4, 1), (0, 5)]],
+    *[case(shape) for shape in [(1,), (4, 1), (0, 5), (3, 0)]],
+    case((3, 0), "bfloat16", logarithm=True),
     case((6, 40), "bfloat16", everywhere=True),
     case((4, 3, 8), mask=(4, 1, 8), logarithm=True, everywhere=True),
     case((4, 3, 5), axis=(1, 2), everywhere=True),
