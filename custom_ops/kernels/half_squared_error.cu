@@ -2,7 +2,8 @@
 // whatever the shape (common/terms.cuh). Only per-sample losses need sums over rows:
 //
 //   many rows        The regimes of common/rows.cuh.
-//   a few long rows  Blocks sum pieces of a row, and a second kernel adds the pieces.
+//   a few long rows  Blocks sum pieces of a row, and a second kernel adds the pieces. Unlike those
+//                    of common/pieces.cuh, such a row may be a whole tensor of over 2^30 elements.
 #include "kernels/common/rows.cuh"
 #include "kernels/common/terms.cuh"
 

@@ -168,6 +168,7 @@ CASES = [
     *[without_first_sample(case(s, "float16", "soft-float32", axis=1)) for s in VIEW_SHAPES[::2]],
     *[case((700, 21), "float16", softcap=cap, upstream=64.0) for cap in (50.0, 1000.0)],
     *[case((2001, 3), "bfloat16", t, weights=1, mask=1) for t in ("int64", "uint8", "float16")],
+    case((3, 1_100_001), "float16", upstream=512.0),
     case((3_000_000, 5), ignore_class=2, upstream=0.5),
     case((300_000, 64), "bfloat16", weights=1, reduction="mean_with_sample_weight"),
     case((8, 33), everywhere=True),

@@ -2,9 +2,11 @@
 // supplies. Traffic is one read and one write while a row fits on the chip, and two reads beyond.
 //
 //   packed_rows.cuh  `inner` is 1, the tensors are aligned, and a row is many packs or whole ones.
-//   tiled_rows.cuh   All else: short rows, a middle axis, unaligned views, a few very long rows.
+//   long_rows.cuh    The same, but the rows are very long, and too few to fill the GPU.
+//   tiled_rows.cuh   All else: short rows, a middle axis, unaligned views.
 #pragma once
 
+#include "kernels/common/long_rows.cuh"
 #include "kernels/common/packed_rows.cuh"
 #include "kernels/common/tiled_rows.cuh"
 
@@ -22,15 +24,19 @@ int64_t launch_rows(const Args& args, const Op& op, RowShape shape,
   const int max_tiled_bytes = op.reads_along() ? 2 * kPackBytes : rows::kMaxPackedTileRow;
   // For each block of a team. Shorter rows take less time than three launches do.
   constexpr int kLongRowBytes = 256 << 10;
+  constexpr int kFillingBlocksPerSM = 4;  // Fewer are one wave, which leaves some SMs short.
   if (shape.rows == 0) return 0;
   const bool aligned = pack_aligned(op.first, op.second, op.output);
   const int64_t row_bytes = int64_t(shape.length) * rows::kElementBytes<Op>;
-  bool packed =
+  const bool packed =
       aligned && shape.inner == 1 &&
       (shape.length % N ? shape.length >= min_ragged_packs * N : row_bytes > max_tiled_bytes);
   if (packed && scratch && row_bytes > kLongRowBytes) {
     const int team = has_clusters(rows::packed_rows<Op>) ? kMaxCluster : 1;
-    packed = row_bytes <= team * kLongRowBytes || shape.rows * team >= 2 * multiprocessors();
+    if (row_bytes > team * kLongRowBytes &&
+        shape.rows * team < kFillingBlocksPerSM * multiprocessors()) {
+      return rows::launch_long(args, op, shape, scratch);
+    }
   }
   return packed ? rows::launch_packed(args, op, shape, max_blocks)
                 : rows::launch_tiled(args, op, shape, aligned, max_blocks, scratch);

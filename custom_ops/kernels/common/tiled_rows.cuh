@@ -2,15 +2,14 @@
 // take them an element at a time.
 //
 //   short_rows   A thread owns whole rows.
-//   sliced_rows  Several threads share a row. If it does not fit, it passes through in parts,
-//   twice.
-//                If there are then too few tiles for the GPU, blocks share a row too: one launch
-//                sums the pieces, `merge_pieces` joins the sums, and another launch rewrites.
+//   sliced_rows  Several threads share a row. One that does not fit passes through in parts, twice.
+//                If there are then too few tiles for the GPU, blocks share a row too (pieces.cuh).
 #pragma once
 
 #include <optional>
 
 #include "kernels/common/box.cuh"
+#include "kernels/common/pieces.cuh"
 #include "kernels/common/walks.cuh"
 
 namespace kerasops::rows {
@@ -19,8 +18,6 @@ constexpr int kMaxTileThreads = 512;
 constexpr int kLinePacks = 8;
 constexpr int kSidePadding = 2 * kLinePacks * kPackBytes;  // A cache line at each end.
 constexpr int kMaxPackedTileRow = 448;  // In bytes. Longer ones would leave an SM too few threads.
-constexpr int kMaxPieces = 1024;
-constexpr int kPieceBytes = 512 << 10;  // For the sums of enough pieces to fill the GPU.
 
 // A slab is all that has one `outer` index. A tile is some slabs, or some columns of one.
 struct Tiling {
@@ -40,13 +37,6 @@ struct Tiling {
   int threads, slices;
   bool in_packs;          // Whether one thread can take each row a pack at a time.
   int64_t across, count;  // Tiles in a slab, and in all.
-};
-
-template <class Stats>
-struct Pieces {
-  int count, length;
-  Stats* sums;  // Null if a row is one piece.
-  bool merged;  // Whether the sums of each row's first piece are those of the row.
 };
 
 // A block's rows, of which it holds the elements from `from` to `end`.
@@ -276,24 +266,6 @@ __global__ void __launch_bounds__(kMaxTileThreads, 2)
   op.end(total);
 }
 
-// A block for each row, and a thread for each piece. With no output, this is the last step.
-template <class Op>
-__global__ void __launch_bounds__(kMaxPieces)
-    merge_pieces(Op op, RowShape shape, Pieces<typename Op::Stats> pieces) {
-  if (op.idle()) return;
-  using Stats = typename Op::Stats;
-  Stats* const sums = pieces.sums + blockIdx.x * pieces.count;
-  const Stats stats =
-      merge_in_block<Op>(threadIdx.x < pieces.count ? sums[threadIdx.x] : Stats{}, blockDim.x);
-  float total = 0;
-  if (threadIdx.x == 0 && op.output) *sums = stats;
-  if (threadIdx.x == 0 && !op.output) {
-    typename Op::Row row = op.begin(blockIdx.x);
-    total = op.finish(row, stats, blockIdx.x, true);
-  }
-  op.end(total);
-}
-
 // Lays a tile out in shared memory, given its `slabs`, `width`, `depth` and `threads`.
 template <class Op>
 void lay_out(Tiling& tiling, RowShape shape, bool aligned) {
@@ -428,24 +400,17 @@ int64_t launch_tiled(const Args& args, const Op& op, RowShape shape, bool aligne
 
   constexpr int kBlocksPerSM = 8;  // Several waves, so that a ragged last one costs little.
   const int64_t wanted =
-      std::min({kBlocksPerSM * multiprocessors() / tiling.count,
-                kPieceBytes / int64_t(shape.rows * sizeof(Stats)), int64_t(kMaxPieces)});
-  Pieces<Stats> pieces{1, shape.length};
-  if (!whole && scratch && wanted > 1) {
-    pieces.length = ceil_div(shape.length, wanted * tiling.depth) * tiling.depth;
-    pieces.count = ceil_div(shape.length, pieces.length);
-    pieces.sums = static_cast<Stats*>(scratch);
+      std::min(kBlocksPerSM * multiprocessors() / tiling.count, most_pieces<Op>(shape));
+  auto launch_pass = [&](const Op& op, Pieces<Stats> pieces) {
     grid.blocks = std::min(tiling.count * pieces.count, max_blocks);
-    Op sums_only = op;
-    sums_only.output = nullptr;
-    launch(args, sliced_rows<Op>, grid, sums_only, shape, tiling, pieces);
-    const int threads = std::max(power_of_two_at_least(pieces.count), kWarp);
-    launch(args, merge_pieces<Op>, {shape.rows, threads}, op, shape, pieces);
-    if (!op.output) return shape.rows;
-    pieces.merged = true;
-  }
-  launch(args, sliced_rows<Op>, grid, op, shape, tiling, pieces);
-  return grid.blocks;
+    launch(args, sliced_rows<Op>, grid, op, shape, tiling, pieces);
+    return grid.blocks;
+  };
+  if (shape.length <= tiling.depth || !scratch || wanted < 2)
+    return launch_pass(op, {1, shape.length});
+  const int length = ceil_div(shape.length, wanted * tiling.depth) * tiling.depth;
+  const Pieces<Stats> pieces{ceil_div(shape.length, length), length, static_cast<Stats*>(scratch)};
+  return launch_in_pieces(args, op, shape, pieces, launch_pass);
 }
 
 }  // namespace kerasops::rows
