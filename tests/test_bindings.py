@@ -168,7 +168,7 @@ class TestTorch:
                 results = launch(["y", "reused"], **{**saved, "x": saved["x"] * upstream[:, None]})
                 return {"x": results["y"] * results["reused"]}
 
-        monkeypatch.setattr("kerasops.backends.torch_tickets.LEAST_ELEMENTS", X.size)
+        monkeypatch.setattr("kerasops.backends.base.LARGE", X.size)
         step = torch.compile(backend.apply, fullgraph=True, backend="aot_eager")
         x = harness.tensor(X).requires_grad_()
         with torch._functorch.config.patch(donated_buffer=False):
@@ -189,7 +189,7 @@ class TestTorch:
                 return backend.apply(Doubled(), {"x": x, "again": x})
             return sum_of_triples(x[x[:, 0, 0] >= 0])
 
-        monkeypatch.setattr("kerasops.backends.torch_tickets.LEAST_ELEMENTS", 1)
+        monkeypatch.setattr("kerasops.backends.base.LARGE", 1)
         if kind == "another thread":
             monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
         else:

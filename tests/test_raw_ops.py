@@ -126,3 +126,26 @@ def test_odd_calls_raise_or_stay_in_bounds(op, pytestconfig):
         for each in odd:
             each.error("eager")
         assert call.error("eager") is None
+
+
+@pytest.mark.backend("torch")
+def test_head_rows_refuses_what_it_cannot_serve():
+    call = next(c for c in calls_of("linear_cross_entropy", 1) if c.kernel == "head_rows")
+    for classes in (0, 2**20):
+        wrong = call.changed(options={**call.options, "classes": classes})
+        assert "`classes` must fit" in wrong.error("eager")
+    for output in ("total", "count", "expectation"):
+        assert "This kernel has no" in call.changed(outputs=[output]).error("eager")
+
+
+@pytest.mark.backend("torch")
+def test_center_pool_refuses_unaligned_winners():
+    call = next(c for c in calls_of("center_pool", 1) if c.kernel == "center_pool_gradient")
+
+    def unaligned(shape, dtype):
+        x = harness.tensor(np.zeros(shape, harness.TYPES.get(dtype, dtype)))
+        return x.new_zeros(x.numel() + 1)[1:].view(shape)
+
+    inputs = {name: unaligned(*described) for name, described in call.inputs.items()}
+    with pytest.raises(Exception, match="must start at a multiple of 4 bytes"):
+        backend.launch(call.kernel, inputs, call.outputs, call.options)

@@ -32,8 +32,8 @@ def test_opcheck(torch):
     step(torch, x, y)
     x, options = x.detach(), (1.0, 64, 0, 0.1, 0.0, 0.0, 1, 0, 0)
     op, total_and_gradient, gradient = torch.ops.kerasops.cross_entropy, 0b1010, 0b1000
-    torch.library.opcheck(op.default, (x, y, *[None] * 6, *options, total_and_gradient))
-    inputs = (x, y, None, None, None, x.new_full((), 3), None, torch.zeros_like(x))
+    torch.library.opcheck(op.default, (x, y, *[None] * 7, *options, total_and_gradient))
+    inputs = (x, y, None, None, None, x.new_full((), 3), None, None, torch.zeros_like(x))
     eager_only = ("test_schema", "test_faketensor")
     torch.library.opcheck(op.overwrite, (*inputs, *options, gradient), test_utils=eager_only)
 

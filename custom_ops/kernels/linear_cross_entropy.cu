@@ -233,8 +233,8 @@ void head_rows(const Args& args) {
       (args.has("class_weight") && args.size("k") != stated)) {
     throw std::invalid_argument("`classes` must fit the logits and `class_weight`.");
   }
-  if (args.has("total") || args.has("count")) {
-    throw std::invalid_argument("This kernel has no `total` and no `count`.");
+  if (args.has("total") || args.has("count") || args.has("expectation")) {
+    throw std::invalid_argument("This kernel has no `total`, `count` or `expectation`.");
   }
   const int classes = stated;
   const char* logits = args.has("reuse") ? "reuse" : "logits";

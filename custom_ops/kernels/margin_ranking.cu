@@ -1,8 +1,5 @@
 // Margin ranking: loss and gradient from one read of scores and labels and one write.
 // There is one size regime, that of common/terms.cuh.
-//
-// In float16 the gradient waits for the backward pass, which reads a byte that the forward pass
-// noted for each pair in place of its scores and label.
 #include "kernels/common/terms.cuh"
 
 namespace kerasops {
@@ -38,14 +35,6 @@ struct Hinge {
   float margin;
 };
 
-template <class T, int N>
-__device__ void store_pairs(Span span, T* gradient, const float (&slopes)[N]) {
-  float pairs[2 * N];
-#pragma unroll
-  for (int k = 0; k < N; ++k) pairs[2 * k] = slopes[k], pairs[2 * k + 1] = -slopes[k];
-  span.times(2).store(gradient, pairs);
-}
-
 // The two scores of a pair lie side by side.
 template <class T>
 struct Stacked : Hinge {
@@ -59,45 +48,16 @@ struct Stacked : Hinge {
     for (int k = 0; k < kWidth; ++k) leads[k] = pairs[2 * k] - pairs[2 * k + 1];
   }
 
-  __device__ void note(Span span, const Term (&terms)[kWidth]) const {
-    if (!notes) return;
-    Span::Vector<int8_t, kWidth> slopes;
-#pragma unroll
-    for (int k = 0; k < kWidth; ++k) slopes.at[k] = (terms[k].slope > 0) - (terms[k].slope < 0);
-    span.write(notes, slopes);
-  }
-
   __device__ void store(Span span, const float (&slopes)[kWidth]) const {
-    store_pairs(span, gradient, slopes);
+    float pairs[2 * kWidth];
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) pairs[2 * k] = slopes[k], pairs[2 * k + 1] = -slopes[k];
+    span.times(2).store(gradient, pairs);
   }
 
-  bool aligned() const { return pack_aligned(scores, labels.data(), gradient, notes); }
+  bool aligned() const { return pack_aligned(scores, labels.data(), gradient); }
 
   const T* scores;
-  T* gradient;
-  int8_t* notes;
-};
-
-// The backward pass of `Stacked` from its notes.
-template <class T>
-struct Noted {
-  static constexpr int kWidth = Stacked<T>::kWidth;
-  static constexpr int kDepth = 4;  // The loads are narrow.
-  static constexpr bool kSparse = false;
-
-  __device__ void load(Span span, float (&slopes)[kWidth], float (&)[kWidth]) const {
-    span.load(notes, slopes);
-  }
-
-  __device__ Term term(float slope, float) const { return {0, slope}; }
-
-  __device__ void store(Span span, const float (&slopes)[kWidth]) const {
-    store_pairs(span, gradient, slopes);
-  }
-
-  bool aligned() const { return pack_aligned(notes, gradient); }
-
-  const int8_t* notes;
   T* gradient;
 };
 
@@ -137,11 +97,8 @@ void launch_ranking(const Args& args, const Op& op) {
 
 void stacked(const Args& args) {
   dispatch_float(args, "predictions", [&]<class T>() {
-    T* gradient = args.optional<T>("gradient");
-    if (args.has("noted"))
-      return launch_ranking(args, Noted<T>{args.data<int8_t>("noted"), gradient});
-    launch_ranking(args, Stacked<T>{Hinge(args), args.data<T>("predictions"), gradient,
-                                    args.optional<int8_t>("notes")});
+    launch_ranking(
+        args, Stacked<T>{Hinge(args), args.data<T>("predictions"), args.optional<T>("gradient")});
   });
 }
 
@@ -154,8 +111,8 @@ void apart(const Args& args) {
 }
 
 const Registration of_stacked("margin_ranking",
-                              loss_signature("predictions:T[*O,2] labels:L[*O] noted:int8[*O]?",
-                                             "[*O]", "[*O,2]", "margin:float", "notes:int8[*O]"),
+                              loss_signature("predictions:T[*O,2] labels:L[*O]", "[*O]", "[*O,2]",
+                                             "margin:float"),
                               stacked, kLossTraits);
 const Registration of_apart("margin_ranking_apart",
                             loss_signature("predictions:T[*O] rivals:T[*O] labels:L[*O]", "[*O]",

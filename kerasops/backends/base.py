@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
@@ -20,6 +21,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A saved tensor whose name starts so goes to the first backward pass only, which may overwrite it.
 REUSE = "reuse"
+# A GPU's cache holds a tensor of fewer elements, so that a second read of it costs little.
+LARGE = 1 << 22
 NO_GPU = "the computation is not on a CUDA GPU"
 # `require` does not object to this one: exports, `tf.data` and `vectorized_map` need standard ops.
 PORTABLE = "the trace must hold only standard ops"
@@ -71,6 +74,11 @@ class Backend:
     def shape(self, tensor: Tensor) -> tuple[Any, ...]:
         """The shape as far as it is known while tracing; an unknown size is None."""
         return tuple(tensor.shape)
+
+    def is_small(self, tensor: Tensor) -> bool:
+        """Whether it is known to have fewer than `LARGE` elements."""
+        shape = self.shape(tensor)
+        return None not in shape and math.prod(shape) < LARGE
 
     def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
         return keras.ops.reshape(tensor, shape)

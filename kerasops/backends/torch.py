@@ -142,6 +142,12 @@ class TorchBackend(base.Backend):
     def dtype(self, tensor: Tensor) -> str:
         return _DTYPE_NAMES[tensor.dtype]
 
+    def is_small(self, tensor: Tensor) -> bool:
+        small = tensor.numel() < base.LARGE
+        if _in_dynamo():  # A guard would compile the step again.
+            return torch.fx.experimental.symbolic_shapes.statically_known_true(small)
+        return small
+
     def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
         return tensor.reshape(shape)
 
@@ -242,8 +248,7 @@ class TorchBackend(base.Backend):
     ) -> Tensors:
         if not _in_dynamo():
             return super().launch_ahead(kernel, inputs, outputs, options)
-        small = next(iter(inputs.values())).numel() < torch_tickets.LEAST_ELEMENTS
-        if torch.fx.experimental.symbolic_shapes.statically_known_true(small):
+        if self.is_small(next(iter(inputs.values()))):  # A ticket would split a CUDA graph.
             return self.launch(kernel, inputs, outputs[:-1], options)
         results = _Route(kernel, inputs, outputs, "deposit").launch(inputs, options)
         results[base.REUSE] = results.pop(outputs[-1])

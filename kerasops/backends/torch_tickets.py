@@ -15,8 +15,6 @@ import torch
 from kerasops.backends.base import REUSE, Tensor
 from kerasops.native.signature import Signature
 
-# These ops split a CUDA graph, which is not worth it for an input that the cache holds.
-LEAST_ELEMENTS = 1 << 22
 _BUFFER = "kerasops_buffer"
 _library = torch.library.Library("kerasops", "FRAGMENT")
 

@@ -71,8 +71,7 @@ class PairCriterion(Criterion):
             "predictions": scores,
             "labels": fitted("labels", labels, shape[:-1], "the pairs"),
         }
-        last, notes = (len(shape) - 1,), {"notes": "noted"}
-        return Batch(self.source, inputs, self.get_config(), shape[:-1], last, Signs(), notes)
+        return Batch(self.source, inputs, self.get_config(), shape[:-1], (len(shape) - 1,), Signs())
 
     def scores(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
         """The first of each pair, and the second."""

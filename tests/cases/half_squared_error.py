@@ -87,9 +87,14 @@ CASES = [
     ],
     *[case((6, 5, 12), "bfloat16", weights=1, mask=2, reduction=r) for r in REDUCTIONS],
     *[case((6, 5, 3), mask=mask, reduction=r) for mask in (1, 3) for r in ("mean", None)],
-    *[case(shape, mask=2, reduction=None) for shape in [(4, 301, 100), (9, 100, 33)]],
+    *[
+        case(shape, mask=2, reduction=None)
+        for shape in [(4, 301, 100), (9, 100, 33), (3, 3001, 101)]
+    ],
     *[case((700, 9, 5), "bfloat16", mask=2, axis=a, weights=w) for a, w in [(-1, 2), (1, 1)]],
     case((300, 4, 3), "bfloat16", axis=1, weights=2, mask=3, reduction=None),
+    *[case((7, 9001), dtype, weights=1, mask=1, upstream=3.0) for dtype in TYPES],
+    case((5, 3, 4099), "bfloat16", axis=-1, weights=1, mask=2),
     case((3, 40_001, 3), mask=2, axis=1, reduction=None),
     case((2, 21, 5000), "float16", axis=1, weights=2, reduction=None),
     *[case(s, reduction=r) for s in [(), (1,), (0, 5), (3, 0), (4, 1)] for r in ("mean", None)],

@@ -80,6 +80,7 @@ CASES = [
     ],
     *[case(rows, reduction=r) for rows in [(), (0,)] for r in ("mean", None)],
     case((2_000_003,), upstream=0.5, weights=1),
+    case((3, 5003), "bfloat16", weights=1, mask=1),
     case((5003,), "float16", weights=1, mask=1, upstream=64.0, everywhere=True),
     case((37,), everywhere=True),
     case((6, 5), "float16", "int64", weights=1, reduction=None, everywhere=True),

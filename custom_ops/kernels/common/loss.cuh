@@ -3,14 +3,16 @@
 // A loss is one table entry, and the outputs that the caller wants choose its job:
 //
 //   count             The denominator of a mean, when it depends on the data.
-//   total or losses   The forward pass. With `gradient` too, that for an upstream gradient of 1.
+//   total or losses   The forward pass. With `gradient` too, that for an upstream gradient of 1,
+//                     or with `expectation` too, for the one stated there (expectation.cuh).
 //   gradient          The backward pass. It does nothing if `reuse` holds the forward pass's
-//                     gradient and `upstream` is 1.
+//                     gradient and `upstream` is what that pass `expected`.
 //   <input>_gradient  The backward pass for another input, where the loss declares one.
 #pragma once
 
 #include "kernels/common/device.cuh"
 #include "kernels/common/divisor.cuh"
+#include "kernels/common/expectation.cuh"
 #include "kernels/common/labels.cuh"
 
 namespace kerasops {
@@ -25,8 +27,9 @@ inline std::string loss_signature(const std::string& inputs, const std::string& 
                                   const std::string& gradient, const std::string& options,
                                   const std::string& outputs = "") {
   return inputs + " weights:float32" + rows + "~? mask:bool" + rows + "~? upstream:float32" + rows +
-         "~? denominator:float32[]? reuse:T" + gradient + "? -> count:float32[] total:float32[]" +
-         " losses:float32" + rows + " gradient:T" + gradient + "=reuse " + outputs +
+         "~? denominator:float32[]? expected:" + Expectation::type() + "? reuse:T" + gradient +
+         "? -> count:float32[] total:float32[] losses:float32" + rows + " gradient:T" + gradient +
+         "=reuse expectation:" + Expectation::type() + " " + outputs +
          " | scale:float divisor:int count_weights:int " + options;
 }
 
@@ -35,6 +38,7 @@ template <class T>
 class PerRow {
  public:
   PerRow() = default;
+  explicit PerRow(const T* common) : data_(common) {}
   PerRow(const Array& array, int64_t rows)
       : data_(static_cast<const T*>(array.data)),
         repeat_(!array.present || array.count() == 1 ? 0
@@ -79,6 +83,9 @@ class PerRow {
   __host__ __device__ bool present() const { return data_ != nullptr; }
   __host__ __device__ bool uniform() const { return repeat_ == 0; }
 
+  // Whether each value is shared by at least this many rows.
+  bool lasts(int64_t rows) const { return uniform() || repeat_ >= rows; }
+
   // Whether the rows from `first` to `last` share one value.
   __device__ bool alike(int64_t first, int64_t last) const {
     return uniform() || index(first) == index(last);
@@ -103,7 +110,9 @@ struct Reduction {
   Reduction(const Args& args, int64_t rows)
       : rows(rows),
         weights(args.array("weights"), rows),
-        upstream(args.array("upstream"), rows),
+        upstream(args.has("expectation")
+                     ? PerRow<float>(&args.data<Expected>("expectation")->upstream)
+                     : PerRow<float>(args.array("upstream"), rows)),
         mask(args.array("mask"), rows),
         denominator(args.optional<float>("denominator")),
         losses(args.optional<float>("losses")),
@@ -112,7 +121,8 @@ struct Reduction {
         scale(args.option("divisor") ? args.option("scale") / args.option("divisor") : 0),
         count_weights(args.option("count_weights")),
         reusable(args.has("reuse") && args.array("upstream").count() == 1 && !losses && !partials &&
-                 args.array("reuse").data == args.array("gradient").data) {}
+                 args.array("reuse").data == args.array("gradient").data),
+        expectation(args) {}
 
   // As Keras's `divide_no_nan`.
   __device__ float factor() const {
@@ -121,7 +131,8 @@ struct Reduction {
     return count == 0 ? 0 : scale / count;
   }
 
-  __device__ bool idle() const { return reusable && upstream.get(0, 1) == 1; }
+  // The whole block must call this.
+  __device__ bool idle() const { return reusable && expectation.confirm(upstream.get(0, 1)); }
 
   // Works out once what `weigh` would for each row.
   __device__ void settle() {
@@ -148,6 +159,9 @@ struct Reduction {
   // Whether all rows weigh the same, or those from `first` to `last`.
   __host__ __device__ bool uniform() const {
     return weights.uniform() && upstream.uniform() && mask.uniform();
+  }
+  bool lasts(int64_t rows) const {
+    return weights.lasts(rows) && upstream.lasts(rows) && mask.lasts(rows);
   }
   __device__ bool alike(int64_t first, int64_t last) const {
     return first == last ||
@@ -185,6 +199,7 @@ struct Reduction {
   float scale;
   float least_count = -INFINITY;  // The least that a mean divides by.
   bool count_weights, reusable;
+  Expectation expectation;
   bool settled = false;  // Whether every row that is not ignored has the weight `common`.
   RowWeight common{};
 };
@@ -235,6 +250,7 @@ struct EveryRow {
 template <class Counter, class LaunchRows>
 void launch_loss(const Args& args, const Reduction& reduction, const Counter& counter,
                  LaunchRows launch_rows) {
+  if (args.has("expectation")) reduction.expectation.recall(args);
   if (args.has("count")) {
     constexpr int kRowsPerBlock = 8 * loss::kSumThreads;
     int64_t blocks = std::clamp<int64_t>(ceil_div(reduction.rows, kRowsPerBlock), 1, kMaxPartials);

@@ -37,18 +37,6 @@ struct Span {
   }
 
   template <class T, int N>
-  __device__ void write(T* to, const Vector<T, N>& vector) const {
-    if (in_one<N>(to)) {
-      *reinterpret_cast<Vector<T, N>*>(to + first) = vector;
-      return;
-    }
-#pragma unroll
-    for (int k = 0; k < N; ++k) {
-      if (k < count) to[first + k] = vector.at[k];
-    }
-  }
-
-  template <class T, int N>
   __device__ void load(const T* from, float (&values)[N]) const {
     const Vector<T, N> vector = read<N>(from);
 #pragma unroll

@@ -9,7 +9,6 @@
 //   void load(Span, x[], y[])       The two numbers that each term depends on.
 //   Term term(x, y)
 //   void store(Span, gradient[])    Writes the gradients that are wanted, given those of x.
-//   void note(Span, Term[])         Optional. Sees the terms before they are weighted.
 #pragma once
 
 #include "kernels/common/loss.cuh"
@@ -86,13 +85,10 @@ __device__ void weigh(const Reduction& reduction, const Terms& terms, Span span,
   for (int k = 0; k < N; ++k) weights[k].loss = kept[k] ? weights[k].loss : 0;
 }
 
-// Writes the span's results, and returns the sum of its weighted terms. `kPlain` says that there
-// are no weights or masks and that all terms have one `slope`, which spares the search for rows.
-template <bool kPlain, class Op, int N>
-__device__ float finish(const Op& op, const Reduction& reduction, const Terms& terms, float slope,
-                        Span span, const float (&x)[N], const float (&y)[N]) {
-  RowWeight weights[N];
-  if constexpr (!kPlain) weigh(reduction, terms, span, weights);
+// Writes the span's results, and returns the sum of its weighted terms. `weight_of(k)` is a term's.
+template <class Op, int N>
+__device__ float finish(const Op& op, const Reduction& reduction, Span span, const float (&x)[N],
+                        const float (&y)[N], auto weight_of) {
   Term results[N];
   bool zeros = Op::kSparse;
 #pragma unroll
@@ -106,11 +102,10 @@ __device__ float finish(const Op& op, const Reduction& reduction, const Terms& t
 #pragma unroll
     for (int k = 0; k < N; ++k) results[k] = op.term(x[k], y[k]);
   }
-  if constexpr (requires { op.note(span, results); }) op.note(span, results);
   float losses[N], gradients[N], sum = 0;
 #pragma unroll
   for (int k = 0; k < N; ++k) {
-    const RowWeight weight = kPlain ? RowWeight{1, slope} : weights[k];
+    const RowWeight weight = weight_of(k);
     losses[k] = weight.live() ? weight.loss * results[k].loss : 0;
     gradients[k] = weight.live() ? weight.gradient * results[k].slope : 0;
     if (k < span.count) sum += losses[k];
@@ -120,35 +115,61 @@ __device__ float finish(const Op& op, const Reduction& reduction, const Terms& t
   return sum;
 }
 
-// Weights take the registers that more packs would need.
-template <class Op, bool kPlain, int kDepth = kPlain ? Op::kDepth : 1>
-__global__ void __launch_bounds__(kThreads, kPlain           ? 0
-                                            : Op::kWidth > 4 ? 4
-                                                             : 5)
+// How the terms' weights differ. Each kind takes more instructions and registers than the last.
+enum class Weights {
+  kNone,    // There are no weights or masks, and all terms have one upstream gradient.
+  kSteady,  // Long runs of terms weigh the same.
+  kAny,
+};
+
+// `kAny` takes the registers that more packs would need.
+template <class Op, Weights kWeights, int kDepth = kWeights == Weights::kAny ? 1 : Op::kDepth>
+__global__ void __launch_bounds__(kThreads, kWeights == Weights::kNone                    ? 0
+                                            : kWeights == Weights::kAny && Op::kWidth > 4 ? 4
+                                                                                          : 5)
     each_term(Op op, Reduction reduction, Terms terms, bool aligned) {
   if (reduction.idle()) return;
+  using enum Weights;
   constexpr int N = Op::kWidth, kStep = kThreads * N, kTile = kDepth * kStep;
-  const float slope = kPlain ? reduction.upstream.get(0, 1) * reduction.factor() : 0;
-  if (!kPlain) reduction.settle();
+  const float slope = kWeights == kNone ? reduction.upstream.get(0, 1) * reduction.factor() : 0;
+  if (kWeights != kNone) reduction.settle();
+  auto steady = [&](int64_t first, int count) {
+    return kWeights != kSteady ||
+           reduction.alike(terms.length.quotient(first), terms.length.quotient(first + count - 1));
+  };
+  auto common_weight = [&](int64_t term) {
+    return kWeights == kSteady ? reduction.weigh(terms.length.quotient(term)) : RowWeight{1, slope};
+  };
   float sum = 0, x[kDepth][N], y[kDepth][N];
+  auto take = [&](Span span, int d, RowWeight common) {
+    RowWeight weights[N];
+    if constexpr (kWeights == kAny) weigh(reduction, terms, span, weights);
+    sum += finish(op, reduction, span, x[d], y[d],
+                  [&](int k) { return kWeights == kAny ? weights[k] : common; });
+  };
+
   for (int64_t tile = int64_t(blockIdx.x) * kTile; tile < terms.count;
        tile += int64_t(gridDim.x) * kTile) {
     const int64_t first = tile + threadIdx.x * N;
-    if (aligned && tile + kTile <= terms.count) {
+    if (aligned && tile + kTile <= terms.count && steady(tile, kTile)) {
+      const RowWeight common = common_weight(tile);
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) op.load({first + d * kStep, N, true}, x[d], y[d]);
 #pragma unroll
-      for (int d = 0; d < kDepth; ++d) {
-        const Span span{first + d * kStep, N, true};
-        sum += finish<kPlain>(op, reduction, terms, slope, span, x[d], y[d]);
-      }
+      for (int d = 0; d < kDepth; ++d) take({first + d * kStep, N, true}, d, common);
       continue;
     }
 #pragma unroll 1
     for (int64_t at = first; at < min(tile + kTile, terms.count); at += kStep) {
-      const Span span = Span::clipped(at, N, terms.count);
-      op.load(span, x[0], y[0]);
-      sum += finish<kPlain>(op, reduction, terms, slope, span, x[0], y[0]);
+      Span span = Span::clipped(at, N, terms.count);
+      // Where a run ends within the span, its terms go one by one.
+      const int parts = steady(at, span.count) ? 1 : span.count;
+      if (parts > 1) span.count = 1;
+#pragma unroll 1
+      for (; span.first < at + parts; ++span.first) {
+        op.load(span, x[0], y[0]);
+        take(span, 0, common_weight(span.first));
+      }
     }
   }
   reduction.leave_partial(sum);
@@ -163,10 +184,16 @@ int64_t launch_terms(const Args& args, const Op& op, const Reduction& reduction,
                      bool aligned, int64_t max_blocks = kMaxPartials) {
   const int64_t tiles = ceil_div(terms.count, terms::kThreads * Op::kWidth * Op::kDepth);
   const int64_t blocks = std::min({tiles, reduction.max_blocks(), max_blocks});
-  const bool plain = !reduction.weights.present() && !reduction.mask.present() &&
-                     !terms.mask.present() && reduction.uniform();
-  launch(args, plain ? terms::each_term<Op, true> : terms::each_term<Op, false>,
-         {blocks, terms::kThreads}, op, reduction, terms,
+  constexpr int kLongRun = 4096;  // Most tiles then lie within one.
+  const bool plain =
+      !reduction.weights.present() && !reduction.mask.present() && reduction.uniform();
+  const bool steady = terms.inner == 1 && terms.length > 0 &&
+                      reduction.lasts(ceil_div<int64_t>(kLongRun, terms.length));
+  using enum terms::Weights;
+  const auto kernel = terms.mask.present() || !(plain || steady) ? terms::each_term<Op, kAny>
+                      : plain                                    ? terms::each_term<Op, kNone>
+                                                                 : terms::each_term<Op, kSteady>;
+  launch(args, kernel, {blocks, terms::kThreads}, op, reduction, terms,
          aligned && pack_aligned(reduction.losses));
   return blocks;
 }

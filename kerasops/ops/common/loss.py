@@ -5,7 +5,7 @@ A loss adds a `Criterion`. custom_ops/kernels/common/loss.cuh is the kernels' si
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,6 @@ class Batch:
     rows: Shape
     feature_axes: tuple[int, ...]  # The axes of `predictions` that lie within a row.
     rule: LabelRule | None = None  # If set, `labels` has the shape `rows`; see `per_feature`.
-    # From what a float16 forward pass puts out to inputs of the backward pass.
-    notes: Mapping[str, str] = field(default_factory=dict)
 
 
 class Criterion:
@@ -296,13 +294,16 @@ class LossOp:
             names = self.criterion.count_outputs
             counted = self.launch(saved, list(names))
             saved.update({name: counted[output] for output, name in names.items()})
-        # In float16 the gradient would underflow until the loss scale is known.
-        if "predictions" not in needed or backend.dtype(inputs["predictions"]) == "float16":
-            notes = self.batch.notes if "predictions" in needed else {}
-            results = self.launch(saved, ["total", *notes])
-            saved.update({name: results[output] for output, name in notes.items()})
-            return results["total"], saved
-        results = self.launch(saved, ["total", "gradient"], ahead=True)
+        if "predictions" not in needed:
+            return self.launch(saved, ["total"])["total"], saved
+        # To foresee the upstream gradient takes a launch, which a small input does not repay.
+        # But a float16 loss always has a loss scale.
+        first = inputs["predictions"]
+        if backend.is_small(first) and backend.dtype(first) != "float16":
+            results = self.launch(saved, ["total", "gradient"], ahead=True)
+        else:
+            results = self.launch(saved, ["total", "expectation", "gradient"], ahead=True)
+            results["expected"] = results.pop("expectation")
         return results.pop("total"), {**saved, **results}
 
     def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:
@@ -323,7 +324,7 @@ class LossOp:
         rare = [n for n in needed if n == "weights" or (n == "labels" and not self.batch.rule)]
         if not rare:
             return {}
-        of_kernels = (REUSE, *self.criterion.count_outputs.values(), *self.batch.notes.values())
+        of_kernels = (REUSE, "expected", *self.criterion.count_outputs.values())
         inputs = {name: x for name, x in saved.items() if name not in of_kernels}
         return backend.gradients(self.fallback, inputs, upstream, rare)
 
