@@ -57,6 +57,9 @@ class Op(Passes, Protocol):
 class Backend:
     """Serves any Keras backend that has no kernels; the subclasses add them."""
 
+    # Whether `keras.ops.log_softmax` is one pass, and so beats the same steps written out.
+    fuses_log_softmax = False
+
     def is_dense_tensor(self, value: Any) -> bool:
         return keras.ops.is_tensor(value)
 
@@ -99,6 +102,10 @@ class Backend:
         """Keeps 64-bit types, as `reshape` does."""
         return keras.ops.squeeze(tensor, axis)
 
+    def own_cummax(self, tensor: Tensor, axis: int) -> Tensor | None:
+        """The framework's running maximum, if that is fast here. The first of a tie counts."""
+        return None
+
     def constant(self, values: np.ndarray, like: Tensor, cache: dict[Any, Tensor]) -> Tensor:
         """The values on the device of `like`; `cache` may keep them there between calls."""
         return self.convert(values, like)
@@ -118,6 +125,10 @@ class Backend:
     def as_written(self, function: Function) -> Function:
         """A decorator that spares an entry point TensorFlow's slow rewriting of its source."""
         return function
+
+    def in_xla(self) -> bool:
+        """Whether XLA will compile the ops that are called here."""
+        return False
 
     def note_trace(self) -> None:
         """Records that the step being traced, if any, depends on the settings."""

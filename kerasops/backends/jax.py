@@ -158,6 +158,9 @@ class JaxBackend(base.Backend):
             return None
         return np.asarray(tensor) if wait or _platform(tensor) == "cpu" else None
 
+    def in_xla(self) -> bool:
+        return True
+
     def outdate_traces(self) -> None:
         # JAX 0.9 has no public way to set it for all threads.
         _settings_in_jit_key._obj.set_global(dataclasses.astuple(settings.current))

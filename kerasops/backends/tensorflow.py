@@ -134,6 +134,9 @@ class TensorFlowBackend(base.Backend):
     def as_written(self, function: base.Function) -> base.Function:
         return tf.autograph.experimental.do_not_convert(function)
 
+    def in_xla(self) -> bool:
+        return is_in_xla()
+
     def note_trace(self) -> None:
         if not tf.executing_eagerly():
             self._traced.update(internals.functions_being_traced())

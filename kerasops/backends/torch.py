@@ -17,6 +17,7 @@ from kerasops.native.loader import signatures
 from kerasops.native.signature import Signature, select
 
 _STABLE_ABI = "0x020A000000000000"  # 2.10. One binary serves that release and all later ones.
+_CLOSE_STEPS = 16  # The floats in a cache line.
 # `is_compiling` is also true while another thread compiles.
 _in_dynamo = torch.compiler.is_dynamo_compiling
 _DTYPE_NAMES = {
@@ -109,6 +110,16 @@ def _to_numpy(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
+def _as_int64(array: np.ndarray) -> np.ndarray:
+    """Keras has no uint64 on torch."""
+    if (largest := int(array.max(initial=0))) >> 63:
+        raise ValueError(
+            f"On this backend uint64 becomes int64. Received: the value {largest}, which does not "
+            "fit. Subtract an offset first."
+        )
+    return array.astype(np.int64)
+
+
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
@@ -118,6 +129,8 @@ _call._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class TorchBackend(base.Backend):
+    fuses_log_softmax = True
+
     def is_dense_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 
@@ -125,6 +138,8 @@ class TorchBackend(base.Backend):
         if isinstance(value, keras.Variable):
             value = value.value
         if not isinstance(value, torch.Tensor):
+            if isinstance(value, np.ndarray) and value.dtype == np.uint64:
+                value = _as_int64(value)
             wide = isinstance(value, np.ndarray) and value.dtype.itemsize == 8
             if isinstance(value, np.ndarray):
                 value = np.require(value, requirements="C")  # torch has no negative strides.
@@ -159,6 +174,19 @@ class TorchBackend(base.Backend):
 
     def squeeze(self, tensor: Tensor, axis: int) -> Tensor:
         return tensor.squeeze(axis)
+
+    def own_cummax(self, tensor: Tensor, axis: int) -> Tensor | None:
+        # It does not export, and is faster only on a CPU where a line's steps are close.
+        if not tensor.is_cpu or _call(_is_exporting) or tensor.stride(axis) >= _CLOSE_STEPS:
+            return None
+        values = tensor.detach().cummax(axis).values
+        if not tensor.is_floating_point():
+            return values
+        # Its indices are those of the last tie, so a second scan finds the first.
+        earlier, later = (values.narrow(axis, at, values.shape[axis] - 1) for at in (0, 1))
+        first = torch.ones_like(values.narrow(axis, 0, 1), dtype=torch.bool)
+        records = torch.cat([first, (later != earlier) & (earlier == earlier)], axis)
+        return tensor.gather(axis, records.cummax(axis).indices)  # Each place's latest record.
 
     def constant(self, values: np.ndarray, like: Tensor, cache: dict[Any, Tensor]) -> Tensor:
         if torch.compiler.is_compiling() or type(like) not in (torch.Tensor, torch.nn.Parameter):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -87,7 +86,7 @@ class CrossEntropy(ClassCriterion):
         if self.softcap:
             logits = self.softcap * ops.tanh(logits / self.softcap)
         plain = batch.rule and class_weight is None and not (self.label_smoothing or self.z_loss)
-        if plain and keras.backend.backend() == "torch":  # Elsewhere the lines below are faster.
+        if plain and backend.fuses_log_softmax:
             return 0 - at_labels(ops.log_softmax(logits, axis), labels, axis)  # Never -0.
         # Measured from the maximum, so that large logits do not cancel. It stays finite, so that
         # -inf minus it is not NaN.

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from kerasops.backends import backend
-from kerasops.backends.base import PORTABLE, Tensor, Tensors
+from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments, dispatch
 from kerasops.ops.common.layout import part
 from kerasops.ops.common.symbolic import symbolic
@@ -18,7 +18,6 @@ _NARROW_INTEGERS = ("bool", "int8", "int16", "uint8", "uint16")
 _WIDE_INTEGERS = ("int32", "int64", "uint32", "uint64")
 _ROUNDS = 31  # Enough for any length that int32 can index.
 _GROUP = 4  # Larger groups copy less, but make a larger graph.
-_CLOSE_STEPS = 16  # The floats in a cache line.
 
 
 def _output_spec(x: Any, axis: int, reverse: bool = False) -> keras.KerasTensor:
@@ -67,8 +66,6 @@ def _exact_tensor(x: Any) -> Tensor:
     extremes = [int(array.min(initial=0)), int(array.max(initial=0))]
     if listed and not _beyond(extremes, "int32"):
         array = array.astype("int32")  # As Keras types a list.
-    elif keras.backend.backend() == "torch":
-        array = array.astype("int64", copy=False)  # Keras has no uint64 there.
     tensor = backend.convert(array)
     if lost := _beyond(extremes, dtype := backend.dtype(tensor)):
         remedy = "Set JAX_ENABLE_X64=1, or subtract" if dtype.endswith("32") else "Subtract"
@@ -96,15 +93,12 @@ class RunningMax:
 
     def fallback(self, inputs: Tensors) -> Tensor:
         x, axis = inputs["x"], self.axis
-        dtype, length = backend.dtype(x), backend.shape(x)[axis]
+        dtype = backend.dtype(x)
         if 0 in backend.shape(x):
             return x * 1
         if dtype in arguments.FLOATS:  # The gradient is a sum.
             x = arguments.as_type(x, arguments.sum_type(x))
-        scan = _in_groups if isinstance(length, int) else _in_loop if length is None else _unrolled
-        if _suits_torch(x, axis):
-            scan = _with_torch
-        y = ops.flip(scan(ops.flip(x, axis), axis), axis) if self.reverse else scan(x, axis)
+        y = ops.flip(_scan(ops.flip(x, axis), axis), axis) if self.reverse else _scan(x, axis)
         return arguments.as_type(y, dtype)
 
     def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
@@ -121,22 +115,12 @@ class RunningMax:
         }
 
 
-def _suits_torch(x: Tensor, axis: int) -> bool:
-    """On a CPU, PyTorch's own scan is faster where a line's steps are close. It does not export."""
-    if keras.backend.backend() != "torch" or not x.is_cpu or backend.obstacle(x) == PORTABLE:
-        return False
-    return x.stride(axis) < _CLOSE_STEPS
-
-
-def _with_torch(x: Tensor, axis: int) -> Tensor:
-    """Its indices are those of the last tie, so a second scan finds the first."""
-    values = x.detach().cummax(axis).values
-    if not x.is_floating_point():
-        return values
-    earlier, later = part(values, axis, None, -1), part(values, axis, 1, None)
-    first = ops.ones_like(part(values, axis, None, 1), "bool")
-    records = ops.concatenate([first, (later != earlier) & (earlier == earlier)], axis)
-    return x.gather(axis, records.cummax(axis).indices)  # Each place's latest record.
+def _scan(x: Tensor, axis: int) -> Tensor:
+    if (y := backend.own_cummax(x, axis)) is not None:
+        return y
+    length = backend.shape(x)[axis]
+    scan = _in_groups if isinstance(length, int) else _in_loop if length is None else _unrolled
+    return scan(x, axis)
 
 
 def _in_groups(x: Tensor, axis: int) -> Tensor:

@@ -11,7 +11,6 @@ from keras import ops
 from kerasops import settings
 from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
-from kerasops.backends.primitives import primitives
 from kerasops.ops.common import arguments, dispatch
 from kerasops.ops.common.arguments import Shape
 from kerasops.ops.common.layout import checked_data_format, float_spec, part
@@ -148,8 +147,7 @@ class Shift:
 
 def _xla_may_choose() -> bool:
     backend.note_trace()
-    in_xla = keras.backend.backend() != "torch" and primitives.fuses()
-    return in_xla and settings.current.mode == "auto"
+    return backend.in_xla() and settings.current.mode == "auto"
 
 
 def _reshaped(x: Tensor, leading: Shape, frame_axis: int) -> Tensor:

@@ -37,7 +37,7 @@ class Primitives:
 
     def fuses(self) -> bool:
         """Whether a compiler will merge the elementwise ops that are called here."""
-        return False
+        return backend.in_xla()
 
     def can_wait(self, tensor: Tensor) -> bool:
         """Whether a `RowProgram` may wait for the device, or loop as often as the data says."""

@@ -34,9 +34,6 @@ class JaxPrimitives(Primitives):
     def is_tracing(self) -> bool:
         return True
 
-    def fuses(self) -> bool:
-        return True
-
     def take_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
         return tensor.at[indices].get(mode="promise_in_bounds")
 

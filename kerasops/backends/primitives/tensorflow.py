@@ -20,9 +20,6 @@ class TensorFlowPrimitives(Primitives):
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
 
-    def fuses(self) -> bool:
-        return is_in_xla()
-
     def row_count(self, tensor: Tensor) -> Size:
         if tensor.shape[0] is not None:
             return tensor.shape[0]
