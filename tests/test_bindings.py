@@ -110,13 +110,14 @@ class TestTorch:
     def test_replay_skips_the_dispatcher(self):
         import torch
 
-        op = backend.replayed(SumOfTriples())
-        op.op.backward = lambda saved, upstream, needed: {"x": launch(["y"], **saved)["y"]}
+        op = SumOfTriples()
+        op.backward = lambda saved, upstream, needed: {"x": launch(["y"], **saved)["y"]}
+        replay = backend.replayed(op, {"x": harness.tensor(X).requires_grad_()})
 
         def step(scale):
             x = harness.tensor(scale * X).requires_grad_()
             with torch.profiler.profile() as profile, harness.expect_launches(True):
-                y = backend.apply(op, {"x": x})
+                y = replay([x])
                 passes = [torch.autograd.grad(y.sum(), x, retain_graph=True)[0] for _ in range(2)]
             np.testing.assert_array_equal(y.detach(), 3 * scale * X.sum(1))
             np.testing.assert_array_equal(torch.stack(passes), [3 * scale * X] * 2)
@@ -127,9 +128,10 @@ class TestTorch:
     def test_replay_leaves_other_work_alone(self):
         import torch
 
-        op, x = backend.replayed(SumOfTriples()), harness.tensor(X).requires_grad_()
+        x = harness.tensor(X).requires_grad_()
+        replay = backend.replayed(SumOfTriples(), {"x": x})
         for scale in (1, 2):  # The backward pass has a torch op before its kernel.
-            (gradient,) = torch.autograd.grad(scale * backend.apply(op, {"x": x}).sum(), x)
+            (gradient,) = torch.autograd.grad(scale * replay([x]).sum(), x)
             assert gradient.unique().item() == 3 * scale
 
     def test_replay_takes_only_tensors_whose_memory_holds_their_values(self):
@@ -141,6 +143,14 @@ class TestTorch:
         with torch.autograd.forward_ad.dual_level():
             assert backend.replay_key([torch.ones(1)]) is None
 
+    def test_replay_tells_training_from_evaluation(self):
+        import torch
+
+        plain, varied = torch.ones(1), torch.ones(1, requires_grad=True)
+        with torch.no_grad():
+            evaluating = backend.replay_key([varied])
+        assert len({evaluating, backend.replay_key([varied]), backend.replay_key([plain])}) == 3
+
     def test_missing_axis_raises(self):
         with pytest.raises(Exception, match="`x` lacks an axis"):
             launch(["y"], {"factor": 1.0, "axis": 3}, x=harness.tensor(X))
@@ -149,8 +159,9 @@ class TestTorch:
         import torch
 
         x = harness.tensor(X).requires_grad_()
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            torch.autograd.grad(sum_of_triples(x).sum(), x, create_graph=True)
+        for y in (sum_of_triples(x), backend.replayed(SumOfTriples(), {"x": x})([x])):
+            with pytest.raises(RuntimeError, match="no second derivative"):
+                torch.autograd.grad(y.sum(), x, create_graph=True)
 
     def test_earlier_gradients_survive_later_passes(self):
         import torch

@@ -15,7 +15,7 @@ namespace kerasops {
 
 struct PlannedCall {
   const Kernel* kernel;
-  int32_t device;
+  int32_t device_type, device;
   Call call;
 };
 
@@ -59,18 +59,16 @@ std::string schema(const Signature& signature, bool overwrite) {
 }
 
 // Half the cost of `stable::new_empty`, which looks its op up by name.
-Tensor allocate(const Tensor& like, const std::vector<int64_t>& shape, DType dtype) {
+Tensor allocate(const PlannedCall& planned, const std::vector<int64_t>& shape, DType dtype) {
   std::vector<int64_t> strides(shape.size(), 1);
   for (int axis = int(shape.size()) - 1; axis > 0; --axis) {
     strides[axis - 1] = strides[axis] * std::max<int64_t>(shape[axis], 1);
   }
-  int32_t device_type;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
   AtenTensorHandle handle;
   TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
       shape.size(), shape.data(), strides.data(),
-      stable::detail::to<int32_t>(stable::detail::from(kTypes[int(dtype)])), device_type,
-      like.get_device_index(), &handle));
+      stable::detail::to<int32_t>(stable::detail::from(kTypes[int(dtype)])), planned.device_type,
+      planned.device, &handle));
   return Tensor(handle);
 }
 
@@ -82,13 +80,19 @@ void launch(PlannedCall& planned) {
     guard.emplace(planned.device);
     TORCH_ERROR_CODE_CHECK(current_cuda_stream(planned.device, &planned.call.stream));
   }
+  std::optional<Tensor> workspace;
+  if (int64_t bytes = planned.kernel->traits.workspace_bytes) {
+    workspace = allocate(planned, {bytes}, DType::kUInt8);
+    planned.call.workspace = workspace->mutable_data_ptr();
+  }
   planned.kernel->launch(planned.call);
 }
 
 // Returns the wanted outputs, but for those that were written into an input.
 void run(const Kernel& kernel, bool overwrite, StableIValue* stack) {
   const Signature& signature = kernel.signature;
-  Call call(signature);
+  PlannedCall planned{.kernel = &kernel, .call = Call(signature)};
+  Call& call = planned.call;
   std::vector<std::optional<Tensor>> inputs(call.inputs.size());
   StableIValue* next = stack;
   for (auto& input : inputs) input = stable::detail::to<std::optional<Tensor>>(*next++);
@@ -119,7 +123,8 @@ void run(const Kernel& kernel, bool overwrite, StableIValue* stack) {
   }
   kernel.plan(call, wanted);
 
-  const Tensor& first = *inputs[0];
+  planned.device = inputs[0]->get_device_index();
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(inputs[0]->get(), &planned.device_type));
   std::vector<Tensor> outputs;
   for (size_t i = 0; i < call.outputs.size(); ++i) {
     Array& output = call.outputs[i];
@@ -128,16 +133,11 @@ void run(const Kernel& kernel, bool overwrite, StableIValue* stack) {
     if (reused >= 0 && inputs[reused]) {
       output.data = inputs[reused]->mutable_data_ptr();
     } else {
-      outputs.push_back(allocate(first, output.shape, output.dtype));
+      outputs.push_back(allocate(planned, output.shape, output.dtype));
       output.data = outputs.back().mutable_data_ptr();
     }
   }
-  std::optional<Tensor> workspace;
-  if (kernel.traits.workspace_bytes) {
-    workspace = allocate(first, {kernel.traits.workspace_bytes}, DType::kUInt8);
-    call.workspace = workspace->mutable_data_ptr();
-  }
-  launch(last_call.emplace(PlannedCall{&kernel, first.get_device_index(), std::move(call)}));
+  launch(last_call.emplace(std::move(planned)));
   stack[0] = stable::detail::from(outputs);
 }
 
@@ -179,7 +179,7 @@ KERASOPS_EXPORT const char* kerasops_register(const KernelTable* table) {
 KERASOPS_EXPORT PlannedCall* kerasops_keep_last_call() { return new PlannedCall(*last_call); }
 KERASOPS_EXPORT void kerasops_drop_call(PlannedCall* planned) { delete planned; }
 
-// `pointers` has those of the inputs and outputs that are present, then the workspace's.
+// `pointers` has those of the inputs and outputs that are present.
 KERASOPS_EXPORT const char* kerasops_repeat_call(PlannedCall* planned, void* const* pointers) {
   Call& call = planned->call;
   for (std::vector<Array>* arrays : {&call.inputs, &call.outputs}) {
@@ -187,7 +187,6 @@ KERASOPS_EXPORT const char* kerasops_repeat_call(PlannedCall* planned, void* con
       if (array.present) array.data = *pointers++;
     }
   }
-  if (call.workspace) call.workspace = *pointers;
   return error_of([&] { launch(*planned); });
 }
 

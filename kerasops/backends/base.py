@@ -17,6 +17,7 @@ from kerasops.native.targets import Target
 Tensor = Any
 Tensors = dict[str, Tensor]
 Options = Mapping[str, Any]
+Replay = Callable[[Sequence[Tensor]], Tensor]  # Takes an op's inputs in their order.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A saved tensor whose name starts so goes to the first backward pass only, which may overwrite it.
@@ -181,9 +182,10 @@ class Backend:
         """Equal for arguments that lead to the same launches. None if those cannot be replayed."""
         return None
 
-    def replayed(self, op: Op) -> Op:
-        """The same op with less work on the host, for inputs that share a `replay_key`."""
-        return op
+    def replayed(self, op: Op, inputs: Tensors) -> Replay:
+        """`apply` with less work on the host, for tensors with the `replay_key` of these inputs."""
+        names = list(inputs)
+        return lambda tensors: self.apply(op, dict(zip(names, tensors, strict=True)))
 
     def attach(self, op: Passes, inputs: Tensors, extras: Sequence[str] = ()) -> Sequence[Tensor]:
         """The result of `op.forward`, with `op.backward` as its gradient.

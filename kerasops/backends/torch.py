@@ -293,8 +293,8 @@ class TorchBackend(base.Backend):
 
     replay_key = staticmethod(torch_replay.describe)  # type: ignore[assignment]
 
-    def replayed(self, op: Op) -> Op:
-        return torch_replay.ReplayedOp(op)
+    def replayed(self, op: Op, inputs: Tensors) -> base.Replay:
+        return torch_replay.ReplayedOp(op, inputs)
 
     def attach(
         self, op: base.Passes, inputs: Tensors, extras: Sequence[str] = ()

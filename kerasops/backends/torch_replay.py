@@ -8,14 +8,16 @@ import functools
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 
+from kerasops.backends import base
 from kerasops.backends.base import Op, Tensor, Tensors
 from kerasops.native.loader import signatures
 
+_Pass = Callable[[Sequence[Tensor]], list[Tensor]]
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _recording = threading.local()
 _binding: Any = None
@@ -33,12 +35,12 @@ def describe(arguments: Collection[Any]) -> Hashable:
     """All that launches depend on, or None unless each argument is None or a plain tensor."""
     if torch.compiler.is_compiling() or _is_watched():
         return None
-    parts: list[Hashable] = []
+    parts: list[Hashable] = [torch.is_grad_enabled()]
     for x in arguments:
         if x is None:
             parts.append(None)
         elif _is_plain(x) and x.is_contiguous():
-            parts.append((x.shape, x.dtype, x.device))
+            parts.append((x.shape, x.dtype, x.device, x.requires_grad))
         else:
             return None
     return tuple(parts)
@@ -70,16 +72,16 @@ def note_launch(kernel: str, inputs: Tensors, results: Tensors) -> None:
 class _Tape:
     """The launches of one call of a function. Tensors go by their place in a growing list."""
 
-    def __init__(self, inputs: Tensors) -> None:
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
         self.steps: list[tuple[Any, ...]] = []
-        self.returned: list[tuple[str, int]] = []
-        self.seen: list[Tensor] = list(inputs.values())
+        self.returned: list[int] = []
+        self.seen = [*arguments, None]
         # Not if the function does anything but launch kernels.
         self.repeatable = len(set(map(id, self.seen))) == len(self.seen)
 
     def place(self, tensor: Tensor) -> int:
         found = [index for index, seen in enumerate(self.seen) if seen is tensor]
-        self.repeatable &= bool(found) and tensor.is_contiguous()
+        self.repeatable &= bool(found) and (tensor is None or tensor.is_contiguous())
         return found[0] if found else -1
 
     def add(self, kernel: str, inputs: Tensors, results: Tensors) -> None:
@@ -90,67 +92,86 @@ class _Tape:
         fresh = [x for x in outputs if not any(x is y for y in given)]
         self.seen += fresh
         places += map(self.place, outputs)
-        allocations = [(x.shape, x.dtype) for x in fresh]
-        if signature.workspace_bytes:
-            allocations.append(((signature.workspace_bytes,), torch.uint8))
-            places.append(len(self.seen))
-            self.seen.append(None)
+        allocations = [(tuple(x.shape), x.dtype) for x in fresh]
         call = ctypes.c_void_p(_binding.kerasops_keep_last_call())
         weakref.finalize(self, _binding.kerasops_drop_call, call)
         self.steps.append((allocations, call, struct.Struct(f"{len(places)}P").pack, places))
 
-    def record(self, function: Callable[[], Tensors]) -> Tensors:
+    def record(self, function: _Pass, arguments: Sequence[Tensor]) -> list[Tensor]:
         _recording.tape = self
         try:
-            results = function()
+            results = function(arguments)
         finally:
             _recording.tape = None
-        self.returned = [(name, self.place(tensor)) for name, tensor in results.items()]
+        self.returned = list(map(self.place, results))
         self.seen = []
         return results
 
-    def play(self, inputs: Tensors) -> Tensors:
-        values = list(inputs.values())
-        new_empty = values[0].new_empty
+    def play(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        values = [*arguments, None]
         for allocations, call, pack, places in self.steps:
             for shape, dtype in allocations:
-                values.append(new_empty(shape, dtype=dtype))
+                values.append(arguments[0].new_empty(shape, dtype=dtype))
             pointers = pack(*[values[place].data_ptr() for place in places])
             if error := _binding.kerasops_repeat_call(call, pointers):
                 raise RuntimeError(error.decode())
-        return {name: values[place] for name, place in self.returned}
+        return [values[place] for place in self.returned]
 
 
 class ReplayedOp:
-    """An op for inputs that `describe` finds equal."""
+    """An op with its gradient, for tensors that `describe` finds equal to these inputs."""
 
-    def __init__(self, op: Op) -> None:
-        self.op, self.source, self.fallback = op, op.source, op.fallback
-        self.tapes: dict[Hashable, _Tape] = {}
+    def __init__(self, op: Op, inputs: Tensors) -> None:
+        self.op, self.names = op, list(inputs)
+        self.needed = [n for n, x in inputs.items() if x.requires_grad and torch.is_grad_enabled()]
+        self.saved_names: list[str] = []  # Those that only one backward pass may have come last.
+        self.lasting = 0  # The number of the others.
+        # By the number of arguments for a backward pass, which is less once a buffer is used up.
+        self.tapes: dict[int | None, _Tape] = {}
 
-    def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
-        def run() -> Tensors:
-            output, saved = self.op.forward(inputs, needed)
-            return {**saved, "": output}
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        return _attach(self, *tensors) if self.needed else self.run(None, self.forward, tensors)[0]
 
-        saved = self._run(tuple(needed), inputs, run)
-        return saved.pop(""), saved
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The result, then the saved tensors."""
+        output, saved = self.op.forward(dict(zip(self.names, tensors, strict=True)), self.needed)
+        reusable = base.take_reusable(saved)
+        self.saved_names, self.lasting = [*saved, *reusable], len(saved)
+        return [output, *saved.values(), *reusable.values()]
 
-    def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:
-        if torch.compiler.is_compiling() or not _is_plain(upstream) or _is_watched():
-            return self.op.backward(saved, upstream, needed)
-        inputs = {name: x.contiguous() for name, x in saved.items()}
-        upstream = upstream.contiguous()
-        return self._run(
-            (*needed, None, *saved),
-            {**inputs, "": upstream},
-            lambda: self.op.backward(inputs, upstream, needed),
-        )
+    def backward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """From the upstream gradient and the saved tensors to each input's gradient, or None."""
+        saved = dict(zip(self.saved_names, tensors[1:], strict=False))
+        gradients = self.op.backward(saved, tensors[0], self.needed)
+        return [gradients.get(name) for name in self.names]
 
-    def _run(self, key: Hashable, inputs: Tensors, function: Callable[[], Tensors]) -> Tensors:
+    def run(self, key: int | None, function: _Pass, tensors: Sequence[Tensor]) -> list[Tensor]:
         if tape := self.tapes.get(key):
-            return tape.play(inputs) if tape.repeatable else function()
-        tape = _Tape(inputs)
-        results = tape.record(function)
+            return tape.play(tensors) if tape.repeatable else function(tensors)
+        tape = _Tape(tensors)
+        results = tape.record(function, tensors)
         self.tapes[key] = tape
         return results
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: ReplayedOp, *tensors: Tensor) -> Tensor:
+        output, *saved = op.run(None, op.forward, tensors)
+        ctx.save_for_backward(*saved[: op.lasting])
+        ctx.op, ctx.reusable = op, saved[op.lasting :]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(base.NO_SECOND_DERIVATIVE)
+        op, tensors = ctx.op, [upstream, *ctx.saved_tensors, *ctx.reusable]
+        ctx.reusable = ()
+        if torch.compiler.is_compiling() or not _is_plain(upstream) or _is_watched():
+            return None, *op.backward(tensors)
+        return None, *op.run(len(tensors), op.backward, [x.contiguous() for x in tensors])
+
+
+# Skips a wrapper that serves only `torch.func`.
+_attach = super(torch.autograd.Function, _Replayed).apply

@@ -8,13 +8,13 @@ from typing import Any
 
 from kerasops import settings
 from kerasops.backends import backend
-from kerasops.backends.base import PORTABLE, Op, Tensor, Tensors
+from kerasops.backends.base import PORTABLE, Op, Replay, Tensor, Tensors
 from kerasops.native import BuildError, loader, targets
 
 # Inputs that follow from an op's options.
 CONSTANTS = ("class_weight",)
 _MAX_PREPARED = 512
-_prepared: dict[Hashable, tuple[Op, list[tuple[str, int]], Tensors]] = {}
+_prepared: dict[Hashable, tuple[Replay, list[int], list[Tensor]]] = {}
 _load_failures: dict[str, str | None] = {}
 _warned = False
 _shapes_only = contextvars.ContextVar("shapes_only", default=False)
@@ -64,9 +64,10 @@ def prepare_and_run(
             return run(op, inputs)
         if len(_prepared) >= _MAX_PREPARED:
             _prepared.clear()
-        found = _prepared[key] = (backend.replayed(op), places, constants)
-    op, places, constants = found
-    return backend.apply(op, {name: given[place] for name, place in places} | constants)
+        replay = backend.replayed(op, {name: inputs[name] for name, _ in places} | constants)
+        found = _prepared[key] = (replay, [i for _, i in places], list(constants.values()))
+    replay, indices, tensors = found
+    return replay([given[index] for index in indices] + tensors)
 
 
 def use_kernels(source: str, tensor: Tensor) -> bool:

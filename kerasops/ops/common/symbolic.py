@@ -93,5 +93,5 @@ def _savable(value: Any) -> Any:
 
 
 def _is_symbolic(value: Any) -> bool:
-    first = value[0] if isinstance(value, list | tuple) and value else value
+    first = value[0] if isinstance(value, (list, tuple)) and value else value
     return isinstance(first, keras.KerasTensor)
