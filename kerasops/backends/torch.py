@@ -308,8 +308,9 @@ class TorchBackend(base.Backend):
             results = attach((op, tuple(inputs), needed, extras), *inputs.values())
         else:
             results = base.forward_pass(op, inputs, (), extras)[0]
-        # The tracer of torch 2.11 cannot set a mask or logits on a custom op's own result.
-        return [x.view_as(x) for x in results] if compiling else results
+        # The tracer of torch 2.11 cannot set a mask or logits on a custom op's own result. This
+        # gives it another handle on the tensor, where a view would cost an op at each call.
+        return [x.contiguous() for x in results] if compiling else results
 
     def apply(self, op: Op, inputs: Tensors, on_host: bool = False) -> Tensor:
         # The binding would copy a view again for each launch.
