@@ -229,6 +229,29 @@ class TestTorch:
 
 @pytest.mark.backend("tensorflow")
 class TestTensorFlow:
+    def test_eager_launches_follow_their_options_and_types(self):
+        x = harness.tensor(X)
+        for factor, axis in [(3.0, 1), (2.0, 1), (2.0, 2), (3.0, 1)]:
+            sums = launch(["sums"], {"factor": factor, "axis": axis}, x=x)["sums"]
+            np.testing.assert_array_equal(sums, factor * X.sum(axis))
+        with pytest.raises(Exception, match="`x` must be float32"):
+            launch(["sums"], x=harness.tensor(X.astype("float16")))
+
+    def test_replay_key_tells_apart_what_a_call_depends_on(self, monkeypatch):
+        import tensorflow as tf
+
+        x = harness.tensor(X)
+        assert backend.replay_key([x]) is None, "labels on the host must be checked at each call"
+        monkeypatch.setattr("kerasops.backends.tensorflow._is_on_gpu", lambda tensor: True)
+        keys = [backend.replay_key([each]) for each in (x, x[0], tf.cast(x, "float16"), None)]
+        assert backend.replay_key([x + 1]) == keys[0]
+        with tf.device("CPU"):
+            keys.append(backend.replay_key([x]))
+        with tf.Graph().as_default():
+            assert backend.replay_key([x]) is None
+        monkeypatch.setattr(backend, "replicas", lambda: 2)
+        assert len({*keys, backend.replay_key([x]), None}) == 7
+
     def test_size_that_depends_on_data(self):
         def call(x):
             return keras.ops.sum(sum_of_triples(x[x[:, 0, 0] > 0]) + 1)

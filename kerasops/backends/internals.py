@@ -1,7 +1,7 @@
 """Everything private to Keras or TensorFlow that kerasops uses. tests/test_internals.py pins it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import keras
@@ -90,6 +90,7 @@ if keras.backend.backend() == "tensorflow":
     from tensorflow.python.ops import control_flow_util
     from tensorflow.python.saved_model import save_context
 
+    EagerTensor = tf.__internal__.EagerTensor
     xla_call_module = gen_xla_ops.xla_call_module
     xla_padded = gen_xla_ops.xla_remove_dynamic_dimension_size
     tape_watches = record.should_record_backprop
@@ -108,18 +109,23 @@ if keras.backend.backend() == "tensorflow":
             _VECTORIZED_MAP
         )
 
-    def eager_device_type() -> str | None:
+    def eager_device() -> tf.DeviceSpec:
         """That of the enclosing `tf.device` scope."""
-        return context.context().device_spec.device_type
+        return context.context().device_spec
 
-    def call_op(name: str, inputs: list, attributes: dict) -> list:
-        """Calls an op that was registered too late to get a generated wrapper."""
-        if not tf.executing_eagerly():
-            return op_def_library._apply_op_helper(name, inputs=inputs, **attributes)[3]
-        types = {"Tin": [tensor.dtype for tensor in inputs], "Tout": attributes["Tout"]}
+    def trace_op(name: str, inputs: list, attributes: dict) -> list:
+        """Adds an op that was registered too late to get a generated wrapper."""
+        return op_def_library._apply_op_helper(name, inputs=inputs, **attributes)[3]
+
+    def eager_op(
+        name: str, input_types: list, output_types: list, attributes: dict
+    ) -> Callable[[list], list]:
+        """A function that runs such an op."""
+        types = {"Tin": input_types, "Tout": output_types}
         numbered = {key: [t.as_datatype_enum for t in value] for key, value in types.items()}
         flat = tuple(item for pair in {**attributes, **numbered}.items() for item in pair)
-        return execute.execute(name.encode(), len(types["Tout"]), inputs, flat, context.context())
+        op, count = name.encode(), len(output_types)
+        return lambda inputs: execute.execute(op, count, inputs, flat, context.context())
 
     def functions_being_traced() -> list:
         owners = (

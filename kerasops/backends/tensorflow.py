@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -49,6 +49,63 @@ def _shape_tensor(*sizes: int) -> Tensor:
     """Converting a list costs an eager call several times what a reshape does."""
     with tf.device("CPU"):
         return tf.constant(sizes, tf.int64)
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return "GPU" in tensor.backing_device
+
+
+class _Route:
+    """How to call a kernel with certain inputs, outputs and options."""
+
+    def __init__(
+        self, kernel: str, types: dict[str, tf.DType], outputs: Sequence[str], options: Options
+    ) -> None:
+        self.signature = signature = loader.signatures[kernel]
+        self.op = f"Kerasops_{kernel}"
+        self.inputs, given = select(signature.inputs, types)
+        self.outputs, wanted = select(signature.outputs, outputs)
+        self.attributes: dict[str, Any] = {"given": given, "wanted": wanted}
+        for name, integer in signature.integer_options.items():
+            self.attributes[name] = int(options[name]) if integer else float(options[name])
+        shared = {signature.inputs[name].type: dtype for name, dtype in types.items()}
+        declared = [signature.outputs[name].type for name in self.outputs]
+        self.input_types = [types[name] for name in self.inputs]
+        self.output_types = [tf.as_dtype(shared.get(each, each)) for each in declared]
+
+    @functools.cached_property
+    def eager_op(self) -> Callable[[list[Tensor]], list[Tensor]]:
+        attributes = {**self.attributes, "sole_owner": True}
+        return internals.eager_op(self.op, self.input_types, self.output_types, attributes)
+
+    def trace(self, operands: list[Tensor]) -> list[Tensor]:
+        if in_xla := is_in_xla():
+            operands = list(map(tensorflow_xla.padded, operands))
+        described = {
+            name: (x.dtype.name, _sizes(x)) for name, x in zip(self.inputs, operands, strict=True)
+        }
+        specs = self.signature.infer(described, self.outputs, self.attributes.get("axis", 0))
+        if in_xla:
+            blanks = [tf.zeros(shape, dtype) for dtype, shape in specs]
+            aliases = self.signature.aliases(self.inputs, self.outputs)
+            for operand, result in aliases.items():  # Their types must agree to the letter.
+                blanks[result].set_shape(operands[operand].shape)
+                operands[operand].set_shape(blanks[result].shape)
+            results = tensorflow_xla.custom_call(
+                self.signature, operands, blanks, aliases, self.attributes
+            )
+        else:
+            attributes = {**self.attributes, "Tout": self.output_types, "sole_owner": False}
+            results = internals.trace_op(self.op, operands, attributes)
+        for result, (_, shape) in zip(results, specs, strict=True):
+            result.set_shape([size if isinstance(size, int) else None for size in shape])
+        return results
+
+
+@functools.lru_cache(512)
+def _eager_route(kernel: str, types: tuple, outputs: tuple[str, ...], options: tuple) -> _Route:
+    """Working a route out takes longer than the launch."""
+    return _Route(kernel, dict(types), outputs, dict(options))
 
 
 class TensorFlowBackend(base.Backend):
@@ -184,7 +241,7 @@ class TensorFlowBackend(base.Backend):
 
     def obstacle(self, tensor: Tensor) -> str | None:
         if tf.executing_eagerly():
-            scope = internals.eager_device_type()
+            scope = internals.eager_device().device_type
         elif internals.is_saving() or internals.needs_standard_ops():
             return base.PORTABLE
         else:
@@ -202,35 +259,32 @@ class TensorFlowBackend(base.Backend):
     def launch(
         self, kernel: str, inputs: Tensors, outputs: Sequence[str], options: Options
     ) -> Tensors:
-        signature = loader.signatures[kernel]
-        input_names, given = select(signature.inputs, inputs)
-        output_names, wanted = select(signature.outputs, outputs)
-        attributes: dict[str, Any] = {"given": given, "wanted": wanted}
-        for name, integer in signature.integer_options.items():
-            attributes[name] = int(options[name]) if integer else float(options[name])
-
-        in_xla, eager = is_in_xla(), tf.executing_eagerly()
-        operands = [tensorflow_xla.padded(inputs[n]) if in_xla else inputs[n] for n in input_names]
-        described = {
-            n: (x.dtype.name, _sizes(x)) for n, x in zip(input_names, operands, strict=True)
-        }
-        specs = signature.infer(described, output_names, attributes.get("axis", 0))
-        if in_xla:
-            blanks = [tf.zeros(shape, dtype) for dtype, shape in specs]
-            aliases = signature.aliases(input_names, output_names)
-            for operand, result in aliases.items():  # Their types must agree to the letter.
-                blanks[result].set_shape(operands[operand].shape)
-                operands[operand].set_shape(blanks[result].shape)
-            results = tensorflow_xla.custom_call(signature, operands, blanks, aliases, attributes)
+        if tf.executing_eagerly():
+            types = tuple([(name, x.dtype) for name, x in inputs.items()])
+            declared = tuple([(n, options[n]) for n in loader.signatures[kernel].integer_options])
+            route = _eager_route(kernel, types, tuple(outputs), declared)
+            operands = [inputs[name] for name in route.inputs]
+            results = route.eager_op(operands)
         else:
-            attributes.update(Tout=[tf.as_dtype(dtype) for dtype, _ in specs], sole_owner=eager)
-            results = internals.call_op(f"Kerasops_{kernel}", operands, attributes)
-        if not eager:
-            for result, (_, shape) in zip(results, specs, strict=True):
-                result.set_shape([size if isinstance(size, int) else None for size in shape])
+            route = _Route(kernel, {n: x.dtype for n, x in inputs.items()}, outputs, options)
+            operands = [inputs[name] for name in route.inputs]
+            results = route.trace(operands)
         # A tape that does not know of the kernel would take its derivative to be zero.
         internals.record_operation(kernel, list(results), operands, _refuse_derivative)
-        return dict(zip(output_names, results, strict=True))
+        return dict(zip(route.outputs, results, strict=True))
+
+    def replay_key(self, arguments: Collection[Any]) -> Hashable:
+        if not tf.executing_eagerly():
+            return None
+        parts: list[Hashable] = [internals.eager_device(), self.replicas()]
+        for x in arguments:
+            if x is None:
+                parts.append(None)
+            elif isinstance(x, internals.EagerTensor) and _is_on_gpu(x):  # Host labels are checked.
+                parts.append((tuple(x.shape), x.dtype))
+            else:
+                return None
+        return tuple(parts)
 
     def attach(
         self, op: base.Passes, inputs: Tensors, extras: Sequence[str] = ()
