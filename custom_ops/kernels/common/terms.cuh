@@ -124,9 +124,9 @@ enum class Weights {
 
 // `kAny` takes the registers that more packs would need.
 template <class Op, Weights kWeights, int kDepth = kWeights == Weights::kAny ? 1 : Op::kDepth>
-__global__ void __launch_bounds__(kThreads, kWeights == Weights::kNone                    ? 0
-                                            : kWeights == Weights::kAny && Op::kWidth > 4 ? 4
-                                                                                          : 5)
+__global__ void __launch_bounds__(kThreads, kWeights != Weights::kAny ? 0
+                                            : Op::kWidth > 4          ? 4
+                                                                      : 5)
     each_term(Op op, Reduction reduction, Terms terms, bool aligned) {
   if (reduction.idle()) return;
   using enum Weights;
