@@ -107,6 +107,21 @@ class TestTorch:
         x = harness.tensor(X)
         torch.library.opcheck(torch.ops.kerasops.host_affine.default, (x, None, None, 3.0, 1, 7))
 
+    @pytest.mark.parametrize(
+        "part", [np.s_[:, :-1], np.s_[..., 2:6], np.s_[..., 1:5], np.s_[..., :5], np.s_[..., ::2]]
+    )
+    def test_large_view_is_copied_whole(self, part, monkeypatch):
+        monkeypatch.setattr("kerasops.backends.base.LARGE", 1)
+        values = np.arange(80, dtype="float32").reshape(2, 5, 8)
+        with harness.expect_launches(True):
+            value, found = harness.differentiate(
+                lambda x: sum_of_triples(x[part]), {"x": values}, ["x"], values[part].sum(1)
+            )
+        slopes = np.zeros_like(values)
+        slopes[part] = 3 * values[part].sum(1, keepdims=True)
+        np.testing.assert_array_equal(value, 3 * values[part].sum(1))
+        np.testing.assert_array_equal(found["x"], slopes)
+
     def test_replay_skips_the_dispatcher(self):
         import torch
 

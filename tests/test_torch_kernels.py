@@ -85,6 +85,16 @@ def test_compiled_loss_hands_its_gradient_over(torch, mode):
     assert torch.cuda.memory_allocated() - before < x.nbytes, "an unused buffer must be freed"
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("part", [np.s_[::2], np.s_[:, 2:-2], np.s_[:, 1:]])
+def test_large_view_equals_its_copy(torch, dtype, part):
+    x, y = batch(torch, 140_000)
+    view = x.to(getattr(torch, dtype))[part]
+    with harness.expect_launches():
+        found, expected = (step(torch, x, y[: len(x)]) for x in (view, view.contiguous()))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_no_host_sync(torch):
     x, y = batch(torch)
     step(torch, x, y)

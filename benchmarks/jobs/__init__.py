@@ -13,6 +13,7 @@ import numpy as np
 VIEWS = {
     "unaligned": lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape),
     "strided": lambda x: x.new_empty((*x.shape[:-1], x.shape[-1] + 1))[..., :-1],
+    "sliced": lambda x: x.new_empty((2 * len(x), *x.shape[1:]))[::2],
 }
 
 

@@ -108,5 +108,5 @@ MORE_JOBS = [
     job((8192, 32000), "bfloat16", 1.21, label_smoothing=0.1, class_weight=[1.5] * 32000),
     job((8388608, 21), "bfloat16", 1.65, reduction=None),
     weighted_job((16777216, 21), "bfloat16", 1.5, soft=False).for_inference(),
-    job((8192, 32000), "bfloat16", 1.5).on_view("strided"),
+    *[job((8192, 32000), "bfloat16", 1.5).on_view(view) for view in ("strided", "sliced")],
 ]

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import torch
 
-from kerasops.backends import base, torch_replay, torch_tickets
+from kerasops.backends import base, torch_replay, torch_tickets, torch_views
 from kerasops.backends.base import Op, Options, Tensor, Tensors
 from kerasops.native import targets
 from kerasops.native.loader import signatures
@@ -314,7 +314,7 @@ class TorchBackend(base.Backend):
 
     def apply(self, op: Op, inputs: Tensors, on_host: bool = False) -> Tensor:
         # The binding would copy a view again for each launch.
-        return self.attach(op, {name: x.contiguous() for name, x in inputs.items()})[0]
+        return self.attach(op, {name: torch_views.contiguous(x) for name, x in inputs.items()})[0]
 
     def gradients(
         self,
