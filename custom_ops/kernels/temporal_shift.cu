@@ -143,11 +143,6 @@ void launch_shift(const Args& args) {
     return launch(args, gather_frames, {ceil_div(packs, kThreads), kThreads}, args.data<Unit>("x"),
                   args.data<Unit>("y"), shift);
   }
-  // Memory that two groups share is read again at the ends of each run, so fewer runs are better.
-  constexpr int kSectorUnits = 16;
-  const int64_t edges =
-      period | shift.past_begin | shift.past_end | shift.future_begin | shift.future_end;
-  if (offsets % 16 == 0 && edges % kSectorUnits) return launch_runs<8, 8>(args, shift, before);
   // Narrower words take longer runs, to keep as many bytes in flight.
   if (offsets % 16 == 0) return launch_runs<8, 4>(args, shift, before);
   if (offsets % 8 == 0) return launch_runs<4, 8>(args, shift, before);
