@@ -83,8 +83,8 @@ class PerRow {
   __host__ __device__ bool present() const { return data_ != nullptr; }
   __host__ __device__ bool uniform() const { return repeat_ == 0; }
 
-  // Whether each value is shared by at least this many rows.
-  bool lasts(int64_t rows) const { return uniform() || repeat_ >= rows; }
+  // How many neighbouring rows share each value, out of so many.
+  int64_t run(int64_t rows) const { return uniform() ? rows : int64_t(repeat_); }
 
   // Whether the rows from `first` to `last` share one value.
   __device__ bool alike(int64_t first, int64_t last) const {
@@ -160,13 +160,13 @@ struct Reduction {
   __host__ __device__ bool uniform() const {
     return weights.uniform() && upstream.uniform() && mask.uniform();
   }
-  bool lasts(int64_t rows) const {
-    return weights.lasts(rows) && upstream.lasts(rows) && mask.lasts(rows);
-  }
   __device__ bool alike(int64_t first, int64_t last) const {
     return first == last ||
            (weights.alike(first, last) && upstream.alike(first, last) && mask.alike(first, last));
   }
+
+  // The rows come in runs of this many that weigh the same.
+  int64_t run() const { return std::min({weights.run(rows), upstream.run(rows), mask.run(rows)}); }
 
   // What a row that is not ignored adds to the denominator.
   __device__ float share(int64_t row, float class_weight = 1) const {

@@ -85,10 +85,10 @@ __device__ void weigh(const Reduction& reduction, const Terms& terms, Span span,
   for (int k = 0; k < N; ++k) weights[k].loss = kept[k] ? weights[k].loss : 0;
 }
 
-// Writes the span's results, and returns the sum of its weighted terms. `weight_of(k)` is a term's.
+// Writes the span's results, and returns the sum of its weighted terms.
 template <class Op, int N>
 __device__ float finish(const Op& op, const Reduction& reduction, Span span, const float (&x)[N],
-                        const float (&y)[N], auto weight_of) {
+                        const float (&y)[N], const RowWeight (&weights)[N]) {
   Term results[N];
   bool zeros = Op::kSparse;
 #pragma unroll
@@ -105,7 +105,7 @@ __device__ float finish(const Op& op, const Reduction& reduction, Span span, con
   float losses[N], gradients[N], sum = 0;
 #pragma unroll
   for (int k = 0; k < N; ++k) {
-    const RowWeight weight = weight_of(k);
+    const RowWeight weight = weights[k];
     losses[k] = weight.live() ? weight.loss * results[k].loss : 0;
     gradients[k] = weight.live() ? weight.gradient * results[k].slope : 0;
     if (k < span.count) sum += losses[k];
@@ -117,59 +117,59 @@ __device__ float finish(const Op& op, const Reduction& reduction, Span span, con
 
 // How the terms' weights differ. Each kind takes more instructions and registers than the last.
 enum class Weights {
-  kNone,    // There are no weights or masks, and all terms have one upstream gradient.
-  kSteady,  // Long runs of terms weigh the same.
+  kNone,  // There are no weights or masks, and all terms have one upstream gradient.
+  kRuns,  // Runs of `run` terms weigh the same, and a tile meets at most two.
   kAny,
 };
 
+// 0 leaves the registers to the compiler, where it takes few enough.
+template <class Op, Weights kWeights>
+constexpr int kLeastBlocks = kWeights == Weights::kAny ? (Op::kWidth > 4 ? 4 : 5)
+                             : kWeights == Weights::kRuns && Op::kDepth > 1 && Op::kWidth > 4 ? 4
+                                                                                              : 0;
+
 // `kAny` takes the registers that more packs would need.
 template <class Op, Weights kWeights, int kDepth = kWeights == Weights::kAny ? 1 : Op::kDepth>
-__global__ void __launch_bounds__(kThreads, kWeights != Weights::kAny ? 0
-                                            : Op::kWidth > 4          ? 4
-                                                                      : 5)
-    each_term(Op op, Reduction reduction, Terms terms, bool aligned) {
+__global__ void __launch_bounds__(kThreads, kLeastBlocks<Op, kWeights>)
+    each_term(Op op, Reduction reduction, Terms terms, Divisor run, bool aligned) {
   if (reduction.idle()) return;
   using enum Weights;
   constexpr int N = Op::kWidth, kStep = kThreads * N, kTile = kDepth * kStep;
   const float slope = kWeights == kNone ? reduction.upstream.get(0, 1) * reduction.factor() : 0;
   if (kWeights != kNone) reduction.settle();
-  auto steady = [&](int64_t first, int count) {
-    return kWeights != kSteady ||
-           reduction.alike(terms.length.quotient(first), terms.length.quotient(first + count - 1));
-  };
-  auto common_weight = [&](int64_t term) {
-    return kWeights == kSteady ? reduction.weigh(terms.length.quotient(term)) : RowWeight{1, slope};
-  };
   float sum = 0, x[kDepth][N], y[kDepth][N];
-  auto take = [&](Span span, int d, RowWeight common) {
-    RowWeight weights[N];
-    if constexpr (kWeights == kAny) weigh(reduction, terms, span, weights);
-    sum += finish(op, reduction, span, x[d], y[d],
-                  [&](int k) { return kWeights == kAny ? weights[k] : common; });
-  };
-
   for (int64_t tile = int64_t(blockIdx.x) * kTile; tile < terms.count;
        tile += int64_t(gridDim.x) * kTile) {
-    const int64_t first = tile + threadIdx.x * N;
-    if (aligned && tile + kTile <= terms.count && steady(tile, kTile)) {
-      const RowWeight common = common_weight(tile);
+    const int64_t first = tile + threadIdx.x * N, end = min(tile + kTile, terms.count);
+    auto take = [&](Span span, const auto& x, const auto& y) {
+      RowWeight weights[N];
+      if constexpr (kWeights == kAny) {
+        weigh(reduction, terms, span, weights);
+      } else {
+        RowWeight early{1, slope}, late = early;
+        int boundary = 0;
+        if constexpr (kWeights == kRuns) {
+          early = reduction.weigh(terms.length.quotient(tile));
+          late = reduction.weigh(terms.length.quotient(end - 1));
+          boundary = max(run.quotient(end - 1) * run - span.first, int64_t(0));
+        }
+#pragma unroll
+        for (int k = 0; k < N; ++k) weights[k] = k < boundary ? early : late;
+      }
+      sum += finish(op, reduction, span, x, y, weights);
+    };
+    if (aligned && tile + kTile <= terms.count) {
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) op.load({first + d * kStep, N, true}, x[d], y[d]);
 #pragma unroll
-      for (int d = 0; d < kDepth; ++d) take({first + d * kStep, N, true}, d, common);
+      for (int d = 0; d < kDepth; ++d) take({first + d * kStep, N, true}, x[d], y[d]);
       continue;
     }
 #pragma unroll 1
-    for (int64_t at = first; at < min(tile + kTile, terms.count); at += kStep) {
-      Span span = Span::clipped(at, N, terms.count);
-      // Where a run ends within the span, its terms go one by one.
-      const int parts = steady(at, span.count) ? 1 : span.count;
-      if (parts > 1) span.count = 1;
-#pragma unroll 1
-      for (; span.first < at + parts; ++span.first) {
-        op.load(span, x[0], y[0]);
-        take(span, 0, common_weight(span.first));
-      }
+    for (int64_t at = first; at < end; at += kStep) {
+      const Span span = Span::clipped(at, N, terms.count);
+      op.load(span, x[0], y[0]);
+      take(span, x[0], y[0]);
     }
   }
   reduction.leave_partial(sum);
@@ -182,18 +182,18 @@ __global__ void __launch_bounds__(kThreads, kWeights != Weights::kAny ? 0
 template <class Op>
 int64_t launch_terms(const Args& args, const Op& op, const Reduction& reduction, const Terms& terms,
                      bool aligned, int64_t max_blocks = kMaxPartials) {
-  const int64_t tiles = ceil_div(terms.count, terms::kThreads * Op::kWidth * Op::kDepth);
-  const int64_t blocks = std::min({tiles, reduction.max_blocks(), max_blocks});
-  constexpr int kLongRun = 4096;  // Most tiles then lie within one.
-  const bool plain =
-      !reduction.weights.present() && !reduction.mask.present() && reduction.uniform();
-  const bool steady = terms.inner == 1 && terms.length > 0 &&
-                      reduction.lasts(ceil_div<int64_t>(kLongRun, terms.length));
+  constexpr int kTile = terms::kThreads * Op::kWidth * Op::kDepth;
+  const int64_t blocks =
+      std::min({ceil_div(terms.count, kTile), reduction.max_blocks(), max_blocks});
+  const int64_t run =
+      terms.inner == 1 && !terms.mask.present() ? reduction.run() * terms.length : 1;
+  const bool plain = !reduction.weights.present() && !reduction.mask.present() &&
+                     !terms.mask.present() && reduction.uniform();
   using enum terms::Weights;
-  const auto kernel = terms.mask.present() || !(plain || steady) ? terms::each_term<Op, kAny>
-                      : plain                                    ? terms::each_term<Op, kNone>
-                                                                 : terms::each_term<Op, kSteady>;
-  launch(args, kernel, {blocks, terms::kThreads}, op, reduction, terms,
+  const auto kernel = plain          ? terms::each_term<Op, kNone>
+                      : run >= kTile ? terms::each_term<Op, kRuns>
+                                     : terms::each_term<Op, kAny>;
+  launch(args, kernel, {blocks, terms::kThreads}, op, reduction, terms, run,
          aligned && pack_aligned(reduction.losses));
   return blocks;
 }
