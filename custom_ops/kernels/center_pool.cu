@@ -63,12 +63,11 @@ __device__ void for_lines(Visit visit) {
   }
 }
 
-template <class State, class Tiles>
-__device__ void take_segments(State& state, const Tiles& tiles,
-                              const typename Tiles::Data (&data)[Tiles::kTiles]) {
+template <class State, class Tiles, class Data>
+__device__ void take_segments(State& state, const Tiles& tiles, const Data (&data)[Tiles::kTiles]) {
   for_lines<Tiles>([&](int t, int w, int line) {
 #pragma unroll
-    for (int k = 0; k < kSegment; ++k) {
+    for (int k = 0; k < Data::kSteps; ++k) {
       state.take(line, int(tiles.segment()) * kSegment + k, data[t].steps[k].at[w]);
     }
   });
@@ -118,21 +117,16 @@ __device__ void reduce_and_fill(const LinePlan& plan, StagedTiles<T>& tiles, con
     tiles.seek(reads ? turn : turn - plan.chunks);
     const Stage<T> stage = tiles.elements(output ? output : input);
     __syncthreads();
-    if (reads) {
-      stage.start_load(input);
-      await_copies();
-      __syncthreads();
-    }
+    if (reads) stage.start_load(input), stage.finish_load(input);
     tiles.for_lines([&] {
       if (turn == 0) open(), state = State::start();
       if (reads) {
         tiles.template for_segments<true, false>(
-            stage, State::blank(), [&](auto& data) { take_segments(state, tiles, data); });
+            stage, [&](auto& data) { take_segments(state, tiles, data); });
       }
       if (turn == last) state = joined(plan, tiles.thread, state), close(state);
       if (fills) {
-        tiles.template for_segments<false, true>(stage, T(),
-                                                 [&](auto& data) { fill(state, data); });
+        tiles.template for_segments<false, true>(stage, [&](auto& data) { fill(state, data); });
       }
     });
     if (fills) __syncthreads(), stage.store(output);
@@ -146,6 +140,9 @@ __global__ void __launch_bounds__(kTileThreads, Tiles::kBlocksPerProcessor)
                Divisor height, T* y) {
   using State = Best<T, Tiles::kLines>;
   Tiles tiles(plan, blockIdx.x);
+  if constexpr (Tiles::kStaged) {
+    if (y) tiles.prefetch_slabs(column_max, height);  // Else each line would wait for memory.
+  }
   auto keep = [&](const State& best) {
 #pragma unroll
     for (int t = 0; t < Tiles::kTiles; ++t) {
@@ -181,7 +178,6 @@ struct Credit {
     using State = Sums<T, Tiles::kLines>;
     Tiles tiles(plan, block);
     // Else each of a thread's lines would wait for its winner.
-    // Else each of a thread's lines would wait for its winner.
     if constexpr (Tiles::kStaged) tiles.prefetch_lines(winners);
     int winner[Tiles::kLines];
     auto find_winners = [&] {
@@ -194,7 +190,7 @@ struct Credit {
         const int own = winner[line] - int(tiles.segment()) * kSegment;
         const T sum(sums.sum[line]);
 #pragma unroll
-        for (int k = 0; k < kSegment; ++k) data[t].steps[k].at[w] = k == own ? sum : T(0.f);
+        for (int k = 0; k < data[t].kSteps; ++k) data[t].steps[k].at[w] = k == own ? sum : T(0.f);
       });
     };
     reduce_and_fill<State>(
@@ -210,7 +206,7 @@ struct Credit {
 template <class T, class ColumnTiles, class RowTiles>
 __global__ void __launch_bounds__(kTileThreads, ColumnTiles::kBlocksPerProcessor)
     credit_together(Credit<T, ColumnTiles> columns, Credit<T, RowTiles> rows, Interleaving order) {
-  const auto turn = order.turn();
+  const auto turn = order.turn(blockIdx.x);
   if (turn.second) {
     columns.run(turn.block);
   } else {
@@ -264,7 +260,8 @@ void backward(const Args& args) {
   if (args.array("upstream").count() == 0) return;
   dispatch_float(args, "upstream", [&]<class T>() {
     T *upstream = args.data<T>("upstream"), *a = args.data<T>("a"), *b = args.data<T>("b");
-    const MapLines map(args, pack_aligned(upstream, a, b));
+    MapLines map(args, pack_aligned(upstream, a, b));
+    map.columns.paired = map.rows.paired = true;
     dispatch_tile_pair<T, Work::kReduction>(
         map.columns, map.rows, [&]<class ColumnTiles, class RowTiles>() {
           const Credit<T, ColumnTiles> columns{ColumnTiles::tiled(map.columns), upstream,

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(
                   ScanJob<T, typename AcrossTiles::Plan> across, Interleaving order,
                   Progress progress) {
   constexpr bool kForward = Scan<T, 2>::kWritesRecords;
-  const auto turn = order.turn();
+  const auto turn = order.turn(blockIdx.x);
   if (turn.block < 0) return;
   auto scan = [&]<class Tiles, ScanRole kRole>(const auto& job) {
     using State = Scan<T, Tiles::kLines>;
@@ -110,14 +110,16 @@ void scan_both(const Args& args, bool reverse, const T* a, T* from_a, const T* b
   const int64_t outer = args.size("O"), height = args.size("h"), width = args.size("w"),
                 inner = args.size("I");
   if (outer * height * width * inner == 0) return;
-  const auto down =
-      scan_job(outer, height, width * inner, reverse, a, from_a, args.data<uint8_t>("a_records"));
-  const auto across =
-      scan_job(outer * height, width, inner, reverse, b, from_b, args.data<uint8_t>("b_records"));
+  auto down = scan_job<Scan>(outer, height, width * inner, reverse, a, from_a,
+                             args.data<uint8_t>("a_records"));
+  auto across = scan_job<Scan>(outer * height, width, inner, reverse, b, from_b,
+                               args.data<uint8_t>("b_records"));
+  down.plan.paired = across.plan.paired = true;
   auto together = [&]<class DownTiles, class AcrossTiles>() {
     return try_together<Scan, T, DownTiles, AcrossTiles>(args, down, across);
   };
   if (dispatch_tile_pair<T, Work::kScan>(down.plan, across.plan, together)) return;
+  down.plan.paired = across.plan.paired = false;
   launch_scan<Scan>(args, across);
   launch_scan<Scan, Scan<T, 2>::kWritesRecords>(args, down);
 }

@@ -5,16 +5,15 @@
 namespace kerasops {
 namespace {
 
-template <class T>
-ScanJob<T> job_of(const Args& args, bool reverse, const char* input, const char* output) {
-  return scan_job<T>(args.size("O"), args.size("c"), args.size("I"), reverse, args.data<T>(input),
-                     args.data<T>(output), args.optional<uint8_t>("records"));
+template <template <class, int> class Scan, class T>
+void scan_axis(const Args& args, bool reverse, const char* input, const char* output) {
+  launch_scan<Scan>(args, scan_job<Scan>(args.size("O"), args.size("c"), args.size("I"), reverse,
+                                         args.data<T>(input), args.data<T>(output),
+                                         args.optional<uint8_t>("records")));
 }
 
 void forward(const Args& args) {
-  auto scan = [&]<class T>() {
-    launch_scan<RunningMax>(args, job_of<T>(args, args.option("reverse"), "x", "y"));
-  };
+  auto scan = [&]<class T>() { scan_axis<RunningMax, T>(args, args.option("reverse"), "x", "y"); };
   switch (args.array("x").dtype) {
     case DType::kInt32:
       return scan.operator()<int32_t>();
@@ -31,7 +30,7 @@ void forward(const Args& args) {
 
 void backward(const Args& args) {
   dispatch_float(args, "upstream", [&]<class T>() {
-    launch_scan<RecordSums>(args, job_of<T>(args, !args.option("reverse"), "upstream", "gradient"));
+    scan_axis<RecordSums, T>(args, !args.option("reverse"), "upstream", "gradient");
   });
 }
 

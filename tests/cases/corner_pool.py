@@ -59,9 +59,9 @@ CASES = [
     *[
         pair_case(shape, corner, form, dtype)
         for shape, form in [
-            ((45, 11, 13, 296), FORMATS[0]),
+            ((45, 12, 13, 296), FORMATS[0]),
             ((3, 70, 128, 128), FORMATS[0]),
-            ((13, 130, 9, 128), FORMATS[1]),
+            ((13, 130, 12, 128), FORMATS[1]),
             ((50, 130, 19, 32), FORMATS[1]),
             ((60, 70, 21, 24), FORMATS[1]),
             ((4, 73, 71, 101), FORMATS[0]),

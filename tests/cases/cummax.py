@@ -61,10 +61,13 @@ def case(shape, axis, dtype="float32", reverse=False, everywhere=False):
 
 # Each way of loading, with lines that are short, that span several chunks, and that are split.
 REGIMES = [
-    *[(3, 21, 64), (40, 5, 4096), (2, 1100, 32), (1, 9000, 32)],
+    *[(3, 21, 64), (40, 7, 4096), (2, 1100, 32), (1, 9000, 32)],
+    (40, 5, 4096),  # In 16 bits this is packed forward and staged backward.
     *[(70, 128, 1), (300, 8, 1), (33, 200, 1), (3, 5000, 1), (1, 80_000, 1)],
     # Staged: several lines for each thread, in one piece, in padded slabs, and in windows.
     *[(700, 7, 7), (70, 127, 1), (500, 3, 2), (5, 43, 21), (90, 64, 3), (2, 5, 5003)],
+    # The other lengths that a staged line's last segment may have.
+    *[(2000, 1, 1), (900, 2, 1), (50, 14, 5)],
     # One line for each thread, in chunks: whole rows, windows, and parts.
     *[(3, 21, 259), (2, 900, 31), (2, 900, 257), (1, 5000, 67)],
     # Several threads for each line: whole slabs, padded ones, chunks, and parts.

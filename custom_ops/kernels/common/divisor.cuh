@@ -27,6 +27,18 @@ class Divisor {
   int shift_ = 0;
 };
 
+// The same in two instructions, for where the product of dividend and divisor is under 2^31.
+class SmallDivisor {
+ public:
+  SmallDivisor() = default;
+  explicit SmallDivisor(int value) : inverse_(ceil_div(1u << 31, value)) {}
+
+  __device__ int quotient(int dividend) const { return __umulhi(2 * dividend, inverse_); }
+
+ private:
+  uint32_t inverse_;
+};
+
 // N indices, each of which is the one before it or the next.
 template <int N>
 struct Run {

@@ -32,6 +32,8 @@ struct LinePlan {
 
   int64_t outer, length, inner, segments, blocks;
   bool reverse, aligned;
+  bool paired = false;  // Another pass over the same maps shares the launch.
+  bool sums = false;    // It is a scan of sums, which takes twice the instructions of a maximum.
   // A tile's threads are (slabs, depth, width): along `outer`, `length` and `inner`.
   int slabs, depth, width, chunks;
   int threads, shared_bytes = 0;
@@ -115,33 +117,42 @@ class SegmentJoiner {
 };
 
 // The segment of `kWidth` adjacent lines, in the order of the walk.
-template <class T, int kWidth>
+template <class T, int kWidth, int kLength = kSegment>
 struct Segment {
+  static constexpr int kSteps = kLength;  // Only a staged line's last segment may have fewer.
   using Step = Adjacent<T, kWidth>;
   using Row = Adjacent<T, kSegment>;
 
   // `start` is the first step in memory; `live` has a bit for each step that exists.
   template <bool kLastUse = false>
-  __device__ void load(const T* start, auto stride, bool reverse, unsigned live, T blank) {
+  __device__ void load(const T* start, int64_t stride, bool reverse, unsigned live, T blank) {
     using Words = typename Step::Words;
-    if (reverse) start += (kSegment - 1) * stride, stride = -stride;
     Words words[kSegment];
-#pragma unroll
-    for (int k = 0; k < kSegment; ++k) {
+    each_step(start, stride, reverse, [&](int k, const T* from) {
       words[k] = reinterpret<Words>(Step::filled(blank));
-      if (live >> k & 1) words[k] = read_words<kLastUse, Words>(start + k * stride);
-    }
+      if (live >> k & 1) words[k] = read_words<kLastUse, Words>(from);
+    });
 #pragma unroll
     for (int k = 0; k < kSegment; ++k) steps[k] = reinterpret<Step>(words[k]);
   }
 
   template <bool kLastUse = false>
-  __device__ void store(T* start, auto stride, bool reverse, unsigned live) const {
+  __device__ void store(T* start, int64_t stride, bool reverse, unsigned live) const {
     using Words = typename Step::Words;
-    if (reverse) start += (kSegment - 1) * stride, stride = -stride;
+    each_step(start, stride, reverse, [&](int k, T* to) {
+      if (live >> k & 1) write_words<kLastUse>(to, reinterpret<Words>(steps[k]));
+    });
+  }
+
+  // Unless these are pinned, each access gets a branch and an address that is worked out afresh.
+  static __device__ void each_step(auto* place, int64_t stride, bool reverse, auto visit) {
+    stride = pinned(stride);
+    if (reverse) place += (kSegment - 1) * stride, stride = -stride;
 #pragma unroll
-    for (int k = 0; k < kSegment; ++k) {
-      if (live >> k & 1) write_words<kLastUse>(start + k * stride, reinterpret<Words>(steps[k]));
+    for (int k = 0; k < kSegment; ++k, place += stride) {
+      place = pinned(place);
+      __builtin_assume(__isGlobal(place));
+      visit(k, place);
     }
   }
 
@@ -180,11 +191,11 @@ struct Segment {
     }
   }
 
-  Step steps[kSegment];
+  Step steps[kSteps];
 };
 
-template <class T, int kWidth, int kTiles>
-__device__ T& element(Segment<T, kWidth> (&data)[kTiles], int line, int k) {
+template <class T, int kWidth, int kSteps, int kTiles>
+__device__ T& element(Segment<T, kWidth, kSteps> (&data)[kTiles], int line, int k) {
   return data[line / kWidth].steps[k].at[line % kWidth];
 }
 

@@ -29,10 +29,9 @@ class PackedTiles {
       plan.set_tile(depth == plan.segments ? kTileThreads / depth : 1, depth, 1);
     } else {
       constexpr int kNarrowest = 4;                   // 64 bytes of each row, or more.
-      constexpr int kLeastDepth = 8;                  // Short walks come nearest a copy.
       constexpr int64_t kThreadsPerProcessor = 1024;  // Few lines go deeper, to fill the GPU.
       const int64_t filling = ceil_div(multiprocessors() * kThreadsPerProcessor, lines);
-      const int64_t wanted = std::min(std::max<int64_t>(filling, kLeastDepth), plan.segments);
+      const int64_t wanted = std::min(std::max(filling, least_depth(plan)), plan.segments);
       int depth = std::min(power_of_two_at_least(wanted), kTileThreads / kNarrowest);
       // Threads past the end of a line cost as much as the others, so a fifth at most may be.
       while (depth / 2 >= filling && 4 * (-plan.segments & (depth - 1)) > plan.segments) depth /= 2;
@@ -133,6 +132,13 @@ class PackedTiles {
   unsigned steps;
 
  private:
+  // Short walks come nearest a copy. But paired 16-bit sums are bound by instructions: they join
+  // fewer segments, and none where a line is short enough for the cache to hold a whole walk.
+  static int64_t least_depth(const Plan& plan) {
+    if (!plan.paired || !plan.sums || sizeof(T) > 2) return 8;
+    return plan.segments > 4 ? 4 : 1;
+  }
+
   static __device__ int lines_per_block(const Plan& plan) {
     return plan.slabs * plan.width * kLines;
   }

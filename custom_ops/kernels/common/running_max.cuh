@@ -85,8 +85,8 @@ struct RunningMax {
     return state;
   }
 
-  template <bool kKeep, int kWidth, int kTiles>
-  __device__ void advance(Segment<T, kWidth> (&data)[kTiles],
+  template <bool kKeep, int kWidth, int kSteps, int kTiles>
+  __device__ void advance(Segment<T, kWidth, kSteps> (&data)[kTiles],
                           RecordBytes<kWidth> (&records)[kTiles]) {
 #pragma unroll
     for (int first = 0; first < kLines; first += kLanes) {
@@ -94,7 +94,7 @@ struct RunningMax {
       const int last = first + kLanes - 1;
       unsigned bits = 0;
 #pragma unroll
-      for (int k = 0; k < kSegment; ++k) {
+      for (int k = 0; k < kSteps; ++k) {
         T &low = element(data, first, k), &high = element(data, last, k);
         const auto later = Lanes<T>::of(low, high);
         bits |= lanes.beaten_by(later) & (kLanes == 1 ? 1 : 0x10001) << k;
@@ -125,15 +125,15 @@ struct RecordSums {
   static __device__ T blank() { return T(0.f); }
   static __device__ RecordSums start() { return {}; }
 
-  template <bool kKeep, int kWidth, int kTiles>
-  __device__ void advance(Segment<T, kWidth> (&data)[kTiles],
+  template <bool kKeep, int kWidth, int kSteps, int kTiles>
+  __device__ void advance(Segment<T, kWidth, kSteps> (&data)[kTiles],
                           const RecordBytes<kWidth> (&records)[kTiles]) {
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
       const unsigned bits = records[line / kWidth].get(line % kWidth);
       if (bits) met_record |= 1 << line;
 #pragma unroll
-      for (int k = 0; k < kSegment; ++k) {
+      for (int k = 0; k < kSteps; ++k) {
         const bool record = bits >> (kSegment - 1 - k) & 1;
         const float total = sum[line] + float(element(data, line, k));
         sum[line] = record ? 0 : total;

@@ -24,13 +24,12 @@ struct ScanJob {
   uint8_t* records;  // (outer, segments, inner). A scan that writes them may go without.
 };
 
-template <class T>
+template <template <class, int> class Scan, class T>
 ScanJob<T> scan_job(int64_t outer, int64_t length, int64_t inner, bool reverse, const T* input,
                     T* output, uint8_t* records) {
-  return {{outer, length, inner, reverse, pack_aligned(input, output, records)},
-          input,
-          output,
-          records};
+  LinePlan plan(outer, length, inner, reverse, pack_aligned(input, output, records));
+  plan.sums = !Scan<T, 2>::kWritesRecords;
+  return {plan, input, output, records};
 }
 
 // How a scan stands to another over the same maps.
@@ -45,13 +44,6 @@ template <class Tiles, class State, bool kAdds>
 constexpr int kScanBlocks = sizeof(State) > 8 * sizeof(float) ? 4
                             : kAdds && Tiles::kStaged         ? 5
                                                               : Tiles::kBlocksPerProcessor;
-
-// A line's first element is a record even if it is as low as the blank.
-template <class Tiles, class Records>
-__device__ void mark_opening(const Tiles& tiles, Records& records) {
-  constexpr auto kEveryByte = cuda::std::numeric_limits<typename Records::Bits>::max() / 0xff;
-  if (tiles.opens()) records.bits |= kEveryByte * (tiles.steps & -tiles.steps);
-}
 
 // From the state of this thread's part of a chunk, the state at which that part starts. The first
 // thread's includes `carry`, which moves past the chunk.
@@ -97,7 +89,9 @@ __device__ void scan_chunk(const ScanJob<T>& job, PackedTiles<T, kPacked>& tiles
 #pragma unroll
   for (int t = 0; t < Tiles::kTiles; ++t) {
     if (!State::kWritesRecords || !job.records || !tiles.live(t)) continue;
-    mark_opening(tiles, records[t]);
+    // A line's first element is a record even if it is as low as the blank.
+    constexpr auto kEveryByte = cuda::std::numeric_limits<typename Records::Bits>::max() / 0xff;
+    if (tiles.opens()) records[t].bits |= kEveryByte * (tiles.steps & -tiles.steps);
     stored_records(t) = records[t];
   }
   if constexpr (kRole.adds) {
@@ -111,26 +105,30 @@ __device__ void scan_chunk(const ScanJob<T>& job, PackedTiles<T, kPacked>& tiles
 template <ScanRole kRole, class T, class State>
 __device__ void scan_chunk(const ScanJob<T, StagedPlan>& job, StagedTiles<T>& tiles,
                            SegmentJoiner<State>& joiner, State& carry, auto await_addend) {
-  const LinePlan& plan = job.plan;
+  const StagedPlan& plan = job.plan;
   const Stage<T> elements = tiles.elements(job.output ? job.output : job.input);
   const Stage<uint8_t> staged_records = tiles.records(job.records);
   __syncthreads();
   elements.template start_load<kRole.shares_cache && State::kWritesRecords>(job.input);
   if (!State::kWritesRecords) staged_records.start_load(job.records);
-  await_copies();
-  __syncthreads();
+  elements.finish_load(job.input);
 
   auto walk = [&]<bool kKeep>(State& state) {
-    tiles.template for_segments<true, kKeep>(elements, State::blank(), [&](auto& data) {
-      RecordBytes<1> records[1] = {State::kWritesRecords ? uint8_t(0)
-                                                         : tiles.record(staged_records)};
+    tiles.template for_segments<true, kKeep>(elements, [&](auto& data) {
+      uint8_t& stored = tiles.record(staged_records);
+      // The stored bits are those of all 8 steps. A line's first element is always a record.
+      RecordBytes<1> records[1] = {
+          uint8_t(State::kWritesRecords ? tiles.opens() : stored << tiles.missing)};
       state.template advance<kKeep>(data, records);
-      if (!kKeep || !State::kWritesRecords) return;
-      mark_opening(tiles, records[0]);
-      tiles.record(staged_records) = records[0].bits;
+      if (kKeep && State::kWritesRecords) stored = records[0].bits << tiles.missing;
     });
   };
-  tiles.for_lines([&] {
+  if (plan.whole) {
+    tiles.for_lines([&] {
+      State state = State::start();
+      walk.template operator()<true>(state);
+    });
+  } else {
     State state = carry;
     if (plan.depth > 1 || !job.output) {
       if (tiles.thread.rank) state = State::start();
@@ -139,9 +137,8 @@ __device__ void scan_chunk(const ScanJob<T, StagedPlan>& job, StagedTiles<T>& ti
       if (!job.output) return;
     }
     walk.template operator()<true>(state);
-    if (plan.depth == 1 && plan.chunks > 1) carry = state;
-  });
-  if (!job.output) return;
+    if (plan.depth == 1) carry = state;
+  }
 
   __syncthreads();
   if (State::kWritesRecords && job.records) staged_records.store(job.records);

@@ -13,11 +13,25 @@
 
 namespace kerasops {
 
+// Calls `visit.operator()<value>()`.
+template <int kLeast, int kMost>
+__device__ void with_constant(int value, auto visit) {
+  constexpr int kMiddle = (kLeast + kMost) / 2;
+  if constexpr (kLeast == kMost) {
+    visit.template operator()<kLeast>();
+  } else if (value <= kMiddle) {
+    with_constant<kLeast, kMiddle>(value, visit);
+  } else {
+    with_constant<kMiddle + 1, kMost>(value, visit);
+  }
+}
+
 struct StagedPlan : LinePlan {
   int direction;  // Of the walk, 1 or -1.
   // In shared memory: between segments, and from a segment's start to each step of the walk.
   int segment_bytes, step_offsets[kSegment];
   bool packed_rows;  // Segments may be packs, whose single elements would share a few banks.
+  bool whole;        // Each thread walks its lines from end to end, within one box.
   int run;           // Segments of a chunk for each thread.
   Divisor windows;   // Boxes side by side along `inner`.
   int window_step;
@@ -43,12 +57,10 @@ class StagedTiles {
 
     const int rows = std::min<int64_t>(plan.length, plan.depth * plan.run * kSegment);
     const bool overlap = plan.window_step < plan.width;
-    plan.elements = StageLayout::of<T>(plan.outer, plan.length, plan.inner, plan.slabs, rows,
-                                       plan.width, overlap);
-    plan.records = StageLayout::of<uint8_t>(plan.outer, plan.segments, plan.inner, plan.slabs,
-                                            ceil_div(rows, kSegment), plan.width, overlap);
-    plan.records.offset = plan.elements.bytes;
-    plan.shared_bytes = plan.elements.bytes + plan.records.bytes;
+    plan.elements = StageLayout::of<T>(plan, plan.length, rows, overlap);
+    plan.records = StageLayout::of<uint8_t>(plan, plan.segments, ceil_div(rows, kSegment), overlap);
+    plan.records.offset = plan.elements.bytes();
+    plan.shared_bytes = plan.records.offset + plan.records.bytes();
 
     const int row_bytes = plan.elements.row_pitch * sizeof(T);
     plan.direction = plan.reverse ? -1 : 1;
@@ -57,6 +69,7 @@ class StagedTiles {
       plan.step_offsets[k] = (plan.reverse ? kSegment - 1 - k : k) * row_bytes;
     }
     plan.packed_rows = plan.inner == 1 && plan.length % kSegment == 0;
+    plan.whole = plan.depth == 1 && plan.chunks == 1;
     return plan;
   }
 
@@ -72,47 +85,50 @@ class StagedTiles {
 
   __device__ StagedTiles(const Plan& plan, int block) : thread(plan), plan_(plan) {
     const int64_t group = plan.windows.quotient(block);
-    box_.slab = group * plan.slabs, box_.column = (block - group * plan.windows) * plan.window_step;
-    box_.slabs = min(plan.outer - box_.slab, int64_t(plan.slabs));
-    box_.columns = min(plan.inner - box_.column, int64_t(plan.width));
+    region_.slab = group * plan.slabs;
+    region_.column = (block - group * plan.windows) * plan.window_step;
+    region_.slabs = pinned<int>(min(plan.outer - region_.slab, int64_t(plan.slabs)));
+    region_.columns = pinned<int>(min(plan.inner - region_.column, int64_t(plan.width)));
   }
 
   // `turn` counts chunks in the order of the walk.
   __device__ void seek(int turn) {
+    slab_ = thread.slab, column_ = thread.column;
     const int rows = plan_.depth * plan_.run * kSegment;
-    box_.row = int64_t(plan_.reverse ? plan_.chunks - 1 - turn : turn) * rows;
-    box_.rows = min(plan_.length - box_.row, int64_t(rows));
+    region_.row = int64_t(plan_.reverse ? plan_.chunks - 1 - turn : turn) * rows;
+    region_.rows = min(plan_.length - region_.row, int64_t(rows));
     const int first = (plan_.reverse ? plan_.depth - 1 - thread.rank : thread.rank) * plan_.run;
-    const int end = min(ceil_div(box_.rows, kSegment), first + plan_.run);
+    const int end = min(ceil_div(region_.rows, kSegment), first + plan_.run);
     own_segments_ = end - first, first_segment_ = plan_.reverse ? end - 1 : first;
-    opening_segment_ = turn ? -1 : plan_.reverse ? (box_.rows - 1) / kSegment : 0;
-    last_steps_ = live_steps(box_.rows % kSegment, plan_.reverse);
+    opening_segment_ = turn ? -1 : plan_.reverse ? (region_.rows - 1) / kSegment : 0;
+    partial_segment_ = unsigned(region_.rows) / kSegment;
+    partial_steps_ = unsigned(region_.rows) % kSegment;
   }
 
-  __device__ Stage<T> elements(const T* anchor) const { return {plan_.elements, box_, anchor}; }
+  __device__ Stage<T> elements(const T* anchor) const { return {plan_.elements, region_, anchor}; }
 
   __device__ Stage<uint8_t> records(const uint8_t* anchor) const {
-    Box box = box_;
-    box.row /= kSegment, box.rows = ceil_div(box.rows, kSegment);
-    return {plan_.records, box, anchor};
+    Region region = region_;
+    region.row /= kSegment, region.rows = ceil_div(region.rows, kSegment);
+    return {plan_.records, region, anchor};
   }
 
-  // Visits each of the thread's lines in turn, and one that does not exist if it has none. Threads
-  // that share lines or walk chunks thus make one visit each, in which they may wait for another.
+  // Visits each of the thread's lines in turn, and one that does not exist if it has none. Unless
+  // the plan is `whole`, that is one visit, in which the thread may wait for another.
   __device__ void for_lines(auto visit) {
-    slab_ = thread.slab, column_ = thread.column;
 #pragma unroll 1
     for (int line = threadIdx.x;;) {
       visit();
       line += kTileThreads;
-      if (line >= box_.slabs * plan_.width) return;
       slab_ = plan_.by_width.quotient(line), column_ = line - slab_ * plan_.width;
+      if (slab_ >= region_.slabs) return;
     }
   }
 
-  // Calls `visit(data)` on the thread's segments of the current line, in the order of the walk.
+  // Calls `visit(data)` on the thread's segments of the current line, in the order of the walk. The
+  // type of `data` has only the steps that exist, so that none needs a predicate.
   template <bool kReads, bool kWrites>
-  __device__ void for_segments(const Stage<T>& stage, T blank, auto visit) {
+  __device__ void for_segments(const Stage<T>& stage, auto visit) {
     if (!exists(0)) return;
     segment_ = first_segment_;
     uint32_t address = stage.line(slab_, column_) + segment_ * plan_.segment_bytes;
@@ -129,43 +145,41 @@ class StagedTiles {
       }
     }
     walk([&] {
-      if (segment_ == unsigned(box_.rows) / kSegment) {
-        visit_steps<kReads, kWrites>(address, last_steps_, blank, visit);
-      } else {  // Needs no predicates.
-        visit_steps<kReads, kWrites>(address, kAllSteps, blank, visit);
-      }
+      if (segment_ != partial_segment_)
+        return visit_steps<kReads, kWrites, kSegment>(address, visit);
+      with_constant<1, kSegment - 1>(partial_steps_, [&]<int kSteps>() {
+        visit_steps<kReads, kWrites, kSteps>(address, visit);
+      });
     });
   }
 
-  __device__ bool exists(int) const { return slab_ < box_.slabs && column_ < box_.columns; }
-  __device__ int64_t slab(int) const { return box_.slab + slab_; }
-  __device__ int64_t segment() const { return uint64_t(box_.row) / kSegment + segment_; }
+  __device__ bool exists(int) const { return slab_ < region_.slabs && column_ < region_.columns; }
+  __device__ int64_t slab(int) const { return region_.slab + slab_; }
+  __device__ int64_t segment() const { return uint64_t(region_.row) / kSegment + segment_; }
   __device__ bool opens() const { return segment_ == opening_segment_; }
-  __device__ int64_t place(int) const { return slab(0) * plan_.inner + box_.column + column_; }
+  __device__ int64_t place(int) const { return slab(0) * plan_.inner + region_.column + column_; }
 
-  // The current segment, from any slab of an array whose lines are as long as these, and
-  // which this launch does not write.
-  __device__ void fetch(const T* input, int, int64_t from_slab, Data& data, T blank) const {
-    const int64_t row =
-        from_slab * plan_.length + segment() * kSegment + (plan_.reverse ? kSegment - 1 : 0);
-    int64_t place = row * plan_.inner + box_.column + column_;
+  // The current segment of a forward walk, from any slab of an array whose lines are as long as
+  // these, and which this launch does not write.
+  __device__ void fetch(const T* input, int, int64_t from_slab, auto& data, T) const {
+    const int64_t row = from_slab * plan_.length + segment() * kSegment;
+    input += row * plan_.inner + region_.column + column_;
 #pragma unroll
-    for (int k = 0; k < kSegment; ++k) {
-      const T* from =
-          pinned(input + place);  // Else each load gets a branch, and waits for the last.
-      data.steps[k].at[0] = blank;
-      if (steps >> k & 1) data.steps[k].at[0] = __ldg(from);
-      place += plan_.direction * plan_.inner;
-    }
+    for (auto& step : data.steps) step.at[0] = __ldg(input), input += plan_.inner;
   }
 
-  // Starts to fetch the box's part of an array that has an entry for each line.
+  // Starts to fetch the region's part of an array that has an entry for each line.
   __device__ void prefetch_lines(const int* array) const {
-    constexpr int kPerSector = 32 / sizeof(int);
-    const int count = box_.slabs * box_.columns;
-    for (int line = threadIdx.x * kPerSector; line < count; line += kTileThreads * kPerSector) {
-      prefetch(array + box_.slab * plan_.inner + box_.column + line);
-    }
+    prefetch_all(array + region_.slab * plan_.inner + region_.column,
+                 region_.slabs * region_.columns);
+  }
+
+  // The same for an array that has a slab for each `group` of these, if the region has whole ones.
+  __device__ void prefetch_slabs(const T* array, const Divisor& group) const {
+    if (!plan_.whole || plan_.windows > 1) return;
+    const int64_t first = group.quotient(region_.slab), size = plan_.length * plan_.inner;
+    const int slabs = group.quotient(region_.slab + region_.slabs - 1) - first + 1;
+    prefetch_all(array + first * size, slabs * size);
   }
 
   __device__ uint8_t& record(const Stage<uint8_t>& stage) const {
@@ -173,21 +187,33 @@ class StagedTiles {
   }
 
   const TileThread thread;
-  unsigned steps;
+  int missing;  // The steps that the current segment lacks before its first.
 
  private:
   using Words = typename Data::Row::Words;
   static constexpr int kPacks = sizeof(Data) / kPackBytes;
-  static constexpr unsigned kAllSteps = (1 << kSegment) - 1;
+
+  template <class U>
+  static __device__ void prefetch_all(const U* first, int count) {
+    constexpr int kPerSector = 32 / sizeof(U);
+    for (int at = threadIdx.x * kPerSector; at < count; at += kTileThreads * kPerSector) {
+      prefetch(first + at);
+    }
+  }
 
   // Returns the width of a box. Rows too wide for one are cut into windows of about equal width.
   static int choose_windows(Plan& plan, int capacity) {
     // Few lines take narrower windows, to fill the GPU, down to where the halo costs too much.
     constexpr int kNarrowest = 4 * kHalo;
     const int64_t filling = plan.outer * plan.inner / (multiprocessors() * kBlocksPerProcessor);
-    const int64_t widest =
+    int64_t widest =
         std::max(capacity / plan.length, std::clamp<int64_t>(filling, kNarrowest, kTileThreads));
     if (plan.inner <= widest) return plan.windows = 1, plan.window_step = plan.inner;
+    // The strips that paired blocks walk must stay in the cache, all at once.
+    constexpr int kCachedStripBytes = 96 << 10;
+    if (plan.paired && sizeof(T) > 2 && plan.length * widest * sizeof(T) > kCachedStripBytes) {
+      widest = kNarrowest;
+    }
 
     const int halo = plan.inner % kPerPack<T> ? kHalo : 0;
     const int64_t fewest = ceil_div(plan.inner - halo, widest / kHalo * kHalo - halo);
@@ -199,8 +225,10 @@ class StagedTiles {
   static void choose_box(Plan& plan) {
     // A smaller box spends more on starting blocks, and a larger one leaves room for too few.
     constexpr int kBoxBytes = 28 << 10;
-    // Lines so short have nearly as many records as elements.
-    const int capacity = kBoxBytes / sizeof(T) / (plan.length < kSegment / 2 ? 2 : 1);
+    // Lines so short leave room for their records.
+    const int capacity = plan.length < kSegment / 2
+                             ? kBoxBytes * plan.length / (plan.length * sizeof(T) + 1)
+                             : kBoxBytes / sizeof(T);
     const int width = choose_windows(plan, capacity), share = capacity / kTileThreads;
 
     // A second walk costs more than idle threads do, until half of them are idle.
@@ -217,43 +245,39 @@ class StagedTiles {
     plan.set_tile(std::max<int64_t>(slabs, 1), depth, width, plan.run);
   }
 
-  template <bool kReads, bool kWrites>
-  __device__ void visit_steps(uint32_t address, unsigned live, T blank, auto visit) {
-    steps = live;
-    Data data[1];
+  template <bool kReads, bool kWrites, int kSteps>
+  __device__ void visit_steps(uint32_t address, auto visit) {
+    missing = plan_.reverse * (kSegment - kSteps);
+    address -= missing * plan_.elements.row_pitch * sizeof(T);
+    Segment<T, 1, kSteps> data[1];
     auto step = [&](int k) -> T& { return in_shared<T>(address + plan_.step_offsets[k]); };
 #pragma unroll
-    for (int k = 0; k < kSegment; ++k) {
-      data[0].steps[k].at[0] = blank;
-      if (kReads && live >> k & 1) data[0].steps[k].at[0] = step(k);
-    }
+    for (int k = 0; kReads && k < kSteps; ++k) data[0].steps[k].at[0] = step(k);
     visit(data);
 #pragma unroll
-    for (int k = 0; k < kSegment; ++k) {
-      if (kWrites && live >> k & 1) step(k) = data[0].steps[k].at[0];
-    }
+    for (int k = 0; kWrites && k < kSteps; ++k) step(k) = data[0].steps[k].at[0];
   }
 
   template <bool kReads, bool kWrites>
   __device__ void visit_packs(uint32_t address, auto visit) {
-    steps = kAllSteps;
+    missing = 0;
     Adjacent<uint4, kPacks> packs{};
 #pragma unroll
     for (int i = 0; kReads && i < kPacks; ++i)
-      packs.at[i] = read_shared_pack(address + i * kPackBytes);
+      packs.at[i] = read_shared_pack(&in_shared<uint4>(address) + i);
     Data data[1] = {reinterpret<Data>(Data::ordered(reinterpret<Words>(packs), plan_.reverse))};
     visit(data);
     packs = reinterpret<decltype(packs)>(Data::ordered(reinterpret<Words>(data), plan_.reverse));
 #pragma unroll
     for (int i = 0; kWrites && i < kPacks; ++i)
-      write_shared_pack(address + i * kPackBytes, packs.at[i]);
+      write_shared_pack(&in_shared<uint4>(address) + i, packs.at[i]);
   }
 
   const Plan& plan_;
-  Box box_;
+  Region region_;
   int opening_segment_, first_segment_, own_segments_;
-  unsigned last_steps_;
-  int slab_, column_, segment_;  // Within the box.
+  int partial_segment_, partial_steps_;
+  int slab_, column_, segment_;  // Within the region.
 };
 
 }  // namespace kerasops

@@ -9,13 +9,13 @@
 #include <optional>
 
 #include "kernels/common/box.cuh"
+#include "kernels/common/divisor.cuh"
 #include "kernels/common/pieces.cuh"
 #include "kernels/common/walks.cuh"
 
 namespace kerasops::rows {
 
 constexpr int kMaxTileThreads = 512;
-constexpr int kLinePacks = 8;
 constexpr int kSidePadding = 2 * kLinePacks * kPackBytes;  // A cache line at each end.
 constexpr int kMaxPackedTileRow = 448;  // In bytes. Longer ones would leave an SM too few threads.
 
@@ -24,16 +24,16 @@ struct Tiling {
   enum class Lines { kOne, kPerSlab, kPerClass };
 
   // Where a tile's row starts in shared memory.
-  __device__ int place(int row) const { return row + __umulhi(2 * row, per_width) * slab_gap; }
+  __device__ int place(int row) const { return row + by_width.quotient(row) * slab_gap; }
 
   Lines lines;
   BoxLayout layout;
   int slabs, width;
-  int depth;           // The elements of a row that are held at once.
-  int class_pitch;     // Between two of them in shared memory.
-  int slab_gap;        // From the end of a slab's first class to the next slab, in shared memory.
-  uint32_t per_width;  // 2^31 / width, rounded up.
-  int capacity;        // The elements of each input in shared memory.
+  int depth;        // The elements of a row that are held at once.
+  int class_pitch;  // Between two of them in shared memory.
+  int slab_gap;     // From the end of a slab's first class to the next slab, in shared memory.
+  SmallDivisor by_width;
+  int capacity;  // The elements of each input in shared memory.
   int threads, slices;
   bool in_packs;          // Whether one thread can take each row a pack at a time.
   int64_t across, count;  // Tiles in a slab, and in all.
@@ -132,8 +132,7 @@ class Tile {
       case Tiling::Lines::kOne:
         return {tiling_.layout, start, 1, rows * depth};
       case Tiling::Lines::kPerSlab:
-        return {tiling_.layout, start, int(__umulhi(2 * rows, tiling_.per_width)),
-                tiling_.width * depth};
+        return {tiling_.layout, start, tiling_.by_width.quotient(rows), tiling_.width * depth};
       default:
         return {tiling_.layout, start, depth, rows};
     }
@@ -289,12 +288,11 @@ void lay_out(Tiling& tiling, RowShape shape, bool aligned) {
     slab_pitch = tiling.layout.pitch;
   } else {
     tiling.lines = Tiling::Lines::kOne;
-    tiling.layout = BoxLayout::of<T>(tiling.slabs * slab, 0, false, kLinePacks, tiling.threads);
-    tiling.layout.lane_bits = std::countr_zero(unsigned(tiling.threads));
+    tiling.layout = BoxLayout::of_one_line<T>(tiling.slabs * slab, tiling.threads);
   }
   tiling.class_pitch = tiling.width < shape.inner ? tiling.layout.pitch : tiling.width;
   tiling.slab_gap = slab_pitch - tiling.width;
-  tiling.per_width = ceil_div(int64_t(1) << 31, tiling.width);
+  tiling.by_width = SmallDivisor(tiling.width);
   tiling.capacity = tiling.layout.template capacity<T>(lines);
   tiling.across = ceil_div(shape.inner, tiling.width);
   tiling.count = ceil_div(shape.rows / shape.inner, tiling.slabs) * tiling.across;

@@ -14,9 +14,13 @@ bool suits_packed_columns(const LinePlan& lines) {
   constexpr int kNarrowestBytes = 64;  // Narrower rows leave most of each transaction unused.
   const int64_t row_bytes = lines.inner * sizeof(T);
   if (!lines.aligned || row_bytes % kPackBytes || row_bytes < kNarrowestBytes) return false;
+  if (kWork == Work::kReduction) return true;
+  // Steps past a line's end cost as much as the others, which only a lone 16-bit maximum affords.
+  constexpr double kLeastFill = 0.7;
+  const bool sparse = lines.length < kLeastFill * lines.segments * kSegment;
+  if (sparse && (sizeof(T) > 2 || lines.sums || lines.paired)) return false;
   // A scan gains more from staging narrow rows that split cache lines than a reduction does.
-  return kWork == Work::kReduction || row_bytes % kCacheLineBytes == 0 ||
-         lines.inner > kTileThreads;
+  return row_bytes % kCacheLineBytes == 0 || lines.inner > kTileThreads;
 }
 
 // For 16-bit rows, joining a scan's segments costs more than staging them.
@@ -69,12 +73,12 @@ struct Interleaving {
             std::max(first.shared_bytes, second.shared_bytes)};
   }
 
-  __device__ Turn turn() const {
-    const int64_t both = first_blocks + second_blocks, share = blockIdx.x * second_blocks;
-    if (blockIdx.x >= both) return {true, int(blockIdx.x - first_blocks - lag)};
+  __device__ Turn turn(unsigned index) const {
+    const int64_t both = first_blocks + second_blocks, share = index * second_blocks;
+    if (index >= both) return {true, int(index - first_blocks - lag)};
     const int seconds = divide(share, both);
     if (share + second_blocks >= (seconds + 1) * both) return {true, int(seconds - lag)};
-    return {false, int(blockIdx.x - seconds)};
+    return {false, int(index - seconds)};
   }
 
   int64_t first_blocks, second_blocks, lag = 0;
