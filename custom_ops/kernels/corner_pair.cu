@@ -13,11 +13,18 @@
 namespace kerasops {
 namespace {
 
-// Lets the scan down the columns wait for the rows that it adds to. Those are in blocks that come
-// earlier in the grid, and so have started.
+// Lets the scan down the columns wait for the rows that it adds to. Those have earlier turns, and
+// a block draws its turn only once it runs, so they finish in whatever order blocks start.
 struct Progress {
   static constexpr int kGroup = 16;  // Blocks per counter, so that a warp polls few.
   using Counter = cuda::atomic_ref<int, cuda::thread_scope_device>;
+
+  __device__ unsigned draw_turn() const {
+    __shared__ unsigned turn;
+    if (threadIdx.x == 0) turn = atomicAdd(drawn, 1);
+    __syncthreads();
+    return turn;
+  }
 
   __device__ void report(int block) const {
     __syncthreads();
@@ -34,14 +41,15 @@ struct Progress {
     __syncthreads();
   }
 
-  int* done;
+  int *drawn, *done;
   int64_t blocks;
 };
 
-// Two packed column scans and the addend need the registers that more blocks would take.
+// Two packed column scans, and any addend, need the registers that more blocks would take.
 template <class DownTiles, class AcrossTiles, class State>
-constexpr int kTogetherBlocks =
-    AcrossTiles::kWidth > 1 ? 4 : kScanBlocks<DownTiles, State, State::kWritesRecords>;
+constexpr int kTogetherBlocks = AcrossTiles::kWidth > 1 ? 4
+                                : State::kWritesRecords ? 5
+                                                        : kScanBlocks<DownTiles, State, false>;
 
 template <class T, class DownTiles, class AcrossTiles, template <class, int> class Scan>
 __global__ void __launch_bounds__(
@@ -50,7 +58,7 @@ __global__ void __launch_bounds__(
                   ScanJob<T, typename AcrossTiles::Plan> across, Interleaving order,
                   Progress progress) {
   constexpr bool kForward = Scan<T, 2>::kWritesRecords;
-  const auto turn = order.turn(blockIdx.x);
+  const auto turn = order.turn(kForward ? progress.draw_turn() : blockIdx.x);
   if (turn.block < 0) return;
   auto scan = [&]<class Tiles, ScanRole kRole>(const auto& job) {
     using State = Scan<T, Tiles::kLines>;
@@ -84,8 +92,11 @@ bool try_together(const Args& args, const ScanJob<T>& columns, const ScanJob<T>&
   const auto down = columns.template tiled<DownTiles>();
   const auto across = rows.template tiled<AcrossTiles>();
   Interleaving order{across.plan.blocks, down.plan.blocks};
-  const Progress progress{static_cast<int*>(args.workspace()), order.first_blocks};
-  const int64_t counter_bytes = ceil_div(progress.blocks, Progress::kGroup) * sizeof(int);
+  constexpr int kApart = kCacheLineBytes / sizeof(int);  // Polling would slow the draws.
+  int* const counters = static_cast<int*>(args.workspace());
+  const Progress progress{counters, counters + kApart, order.first_blocks};
+  const int64_t counter_bytes =
+      (kApart + ceil_div(progress.blocks, Progress::kGroup)) * sizeof(int);
   const int processors = multiprocessors();
   if (std::min(order.first_blocks, order.second_blocks) < processors) return false;
   if (counter_bytes > kScanWorkspaceBytes) return false;
@@ -98,7 +109,7 @@ bool try_together(const Args& args, const ScanJob<T>& columns, const ScanJob<T>&
     // staged blocks that walk many chunks fill as it is.
     const int margin = DownTiles::kStaged && down.plan.chunks > 2 ? 0 : processors;
     order.lag = std::min(needed + margin, order.second_blocks);
-    check_cuda(cudaMemsetAsync(progress.done, 0, counter_bytes, cudaStream_t(args.stream())));
+    check_cuda(cudaMemsetAsync(counters, 0, counter_bytes, cudaStream_t(args.stream())));
   }
   launch(args, scan_together<T, DownTiles, AcrossTiles, Scan>, order.grid(down.plan, across.plan),
          down, across, order, progress);
