@@ -67,6 +67,16 @@ def test_replayed_calls_follow_their_inputs(torch):
             torch.testing.assert_close(*results)
 
 
+def test_replayed_functions_follow_their_options(torch):
+    x, y = batch(torch, 10)
+    options = [{}, {"label_smoothing": 0.1}, {"class_weight": {1: 2.0}}, {"class_weight": {1: 3.0}}]
+    for chosen in options * 2:
+        with harness.expect_launches():
+            found = kerasops.ops.softmax_cross_entropy(y, x, **chosen)
+        with kerasops.kernel_mode("off"):
+            torch.testing.assert_close(found, kerasops.ops.softmax_cross_entropy(y, x, **chosen))
+
+
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_loss_hands_its_gradient_over(torch, mode):
     compiled, (x, y) = torch.compile(LOSS, mode=mode, fullgraph=True), batch(torch)

@@ -6,9 +6,7 @@ import keras
 
 from kerasops.backends import backend, internals
 from kerasops.backends.base import Tensor
-from kerasops.ops.common import dispatch
-from kerasops.ops.common.logits import carried_logits
-from kerasops.ops.common.loss import Criterion, evaluate, prepare
+from kerasops.ops.common.loss import Criterion, evaluate
 
 
 class CriterionLoss(keras.losses.Loss):
@@ -50,12 +48,7 @@ class CriterionLoss(keras.losses.Loss):
                 "functional model, call the loss's function in `kerasops.ops`."
             )
         mask = internals.get_keras_mask(y_pred)
-        given = (y_true, y_pred, sample_weight, mask)
-        return dispatch.prepare_and_run(
-            (self.criterion, self.reduction),
-            (*given, carried_logits(y_pred)),
-            lambda: prepare(self.criterion, *given, self.reduction),
-        )
+        return evaluate(self.criterion, y_true, y_pred, sample_weight, mask, self.reduction)
 
     def call(self, y_true: Any, y_pred: Any) -> Tensor:
         """The per-sample losses, with no weights or mask."""

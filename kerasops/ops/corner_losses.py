@@ -63,7 +63,7 @@ class _AtCorners(Criterion):
         self.data_format = checked_data_format(data_format)
 
     def get_config(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {"stride": self.stride, "data_format": self.data_format}
 
     def arrange(self, labels: Any, predictions: Any) -> Batch:
         maps = box_ops.corner_maps(self.maps_name, predictions, self.channels, self.data_format)
@@ -97,6 +97,10 @@ class PullAndPush(_AtCorners):
         self.pull_weight = arguments.number("pull_weight", pull_weight, low=0)
         self.push_weight = arguments.number("push_weight", push_weight, low=0)
         self.margin = arguments.number("margin", margin, low=0)
+
+    def get_config(self) -> dict[str, Any]:
+        weights = {"pull_weight": self.pull_weight, "push_weight": self.push_weight}
+        return {**super().get_config(), **weights, "margin": self.margin}
 
     def per_sample(self, inputs: Tensors, batch: Batch) -> Tensor:
         tags, present = inputs["predictions"][:, :, 0], inputs["labels"] > 0

@@ -43,17 +43,19 @@ def run(op: Op, inputs: Tensors) -> Tensor:
 
 def run_keyed(options: Hashable, op: Op, inputs: Tensors) -> Tensor:
     """`run`, with less work on the host, for an op that its type and `options` determine."""
-    return prepare_and_run((type(op), options, *inputs), [*inputs.values()], lambda: (op, inputs))
+    return prepare_and_run(
+        lambda: (type(op), options, *inputs), [*inputs.values()], lambda: (op, inputs)
+    )
 
 
 def prepare_and_run(
-    options: Hashable, given: Sequence[Any], prepare: Callable[[], tuple[Op, Tensors]]
+    options: Callable[[], Hashable], given: Sequence[Any], prepare: Callable[[], tuple[Op, Tensors]]
 ) -> Tensor:
-    """`run(*prepare())`. `prepare` depends on `options` and `given` alone, and may be skipped."""
+    """`run(*prepare())`. `prepare` depends on `options()` and `given` alone, so may be skipped."""
     key = backend.replay_key(given)
     if key is None or settings.current.check_labels:
         return run(*prepare())
-    key = (options, settings.current.mode, key)
+    key = (options(), settings.current.mode, key)
     found = _prepared.get(key)
     if found is None:
         op, inputs = prepare()

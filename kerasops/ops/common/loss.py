@@ -3,6 +3,7 @@
 A loss adds a `Criterion`. custom_ops/kernels/common/loss.cuh is the kernels' side of this file.
 """
 
+import functools
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from kerasops.backends.base import REUSE, Tensor, Tensors, raise_first_bad_label
 from kerasops.ops.common import arguments, dispatch
 from kerasops.ops.common.arguments import Shape
 from kerasops.ops.common.labels import LabelRule
+from kerasops.ops.common.logits import carried_logits
 
 REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None)
 # From inputs to kernel outputs. `rivals` is a second tensor of predictions.
@@ -50,6 +52,11 @@ class Criterion:
     def get_config(self) -> dict[str, Any]:
         raise NotImplementedError
 
+    @functools.cached_property
+    def key(self) -> tuple[type, str]:
+        """Equal for criteria that compute the same."""
+        return type(self), repr(self.get_config())
+
     def arrange(self, labels: Any, predictions: Any) -> Batch:
         raise NotImplementedError
 
@@ -78,8 +85,12 @@ def evaluate(
     mask: Tensor = None,
     reduction: str | None = None,
 ) -> Tensor:
-    op, inputs = prepare(criterion, labels, predictions, sample_weight, mask, reduction)
-    return dispatch.run(op, inputs)
+    given = (labels, predictions, sample_weight, mask)
+    return dispatch.prepare_and_run(
+        lambda: (criterion.key, reduction),
+        (*given, carried_logits(predictions)),
+        lambda: prepare(criterion, *given, reduction),
+    )
 
 
 def prepare(
