@@ -206,7 +206,6 @@ template <class T, bool kScored>
 void launch_head_rows(const Args& args, const HeadRows<T, kScored>& op, RowShape shape) {
   if constexpr (sizeof(T) == 2) {
     constexpr int kMinPacks = 4 * rows::kThreads;  // Shorter rows would leave threads idle.
-    constexpr int kLinePacks = 8;
     // Counts in bfloat16 are exact up to 256, and each of a pair's two meets half of a pack.
     constexpr int kMaxPacks = rows::kThreads * 256 / 4;
     constexpr int kSliceBytes = 64 << 10;  // Three blocks per SM overlap loads with stores.

@@ -8,9 +8,6 @@
 
 namespace kerasops {
 
-constexpr int kCacheLineBytes = 128;
-constexpr int kLinePacks = kCacheLineBytes / kPackBytes;
-
 struct BoxLayout {
   // For lines of up to `span` elements. They are `ragged` unless all start and end on a pack.
   template <class T>

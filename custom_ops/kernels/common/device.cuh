@@ -8,6 +8,8 @@
 namespace kerasops {
 
 constexpr int kPackBytes = 16;
+constexpr int kCacheLineBytes = 128;
+constexpr int kLinePacks = kCacheLineBytes / kPackBytes;
 constexpr unsigned kAllLanes = 0xffffffff;
 
 template <class T>

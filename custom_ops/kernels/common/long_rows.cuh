@@ -14,7 +14,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   using T = typename Op::First;
   using U = typename Op::Second;
   constexpr int kDepth = Op::kHasSecond ? 2 : 4;  // 64 bytes in flight for each thread.
-  constexpr int N = kPerPack<T>, kStretch = kDepth * kThreads * N, kLine = 128 / sizeof(T);
+  constexpr int N = kPerPack<T>, kStretch = kDepth * kThreads * N,
+                kLine = kCacheLineBytes / sizeof(T);
   const int index = blockIdx.x / pieces.count, piece = blockIdx.x % pieces.count;
   const int64_t start = int64_t(index) * shape.length;
   const int head = -start & (kLine - 1), stretches = (shape.length - head) / kStretch;

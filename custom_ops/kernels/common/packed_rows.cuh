@@ -146,20 +146,20 @@ int64_t launch_packed(const Args& args, const Op& op, RowShape shape, int64_t ma
   // Enough work to outweigh what a thread does once per row.
   constexpr int kThreadBytes = Op::kLightRows ? 128 : 256;
   constexpr int kStreamBytes = 32 << 10;  // For one pass, when nothing has to stay.
-  constexpr int kLineBytes = 128;
   const int packs = ceil_div(shape.length, N);
   const int64_t row_bytes = int64_t(packs) * kSlotBytes;
 
   Team team{.blocks = 1, .alignment = N};
   // A ragged row needs a thread for each unpacked element. Four lanes fill whole sectors, but
   // stores that start within a cache line need longer runs.
-  const bool splits_lines = op.output && packs % (kLineBytes / kPackBytes);
+  const bool splits_lines = op.output && packs % kLinePacks;
   const int fewest_lanes =
       shape.length % N ? 2 * N
                        : std::bit_floor(std::clamp<unsigned>(packs / 4, 1, splits_lines ? 16 : 4));
   team.lanes =
       std::clamp(power_of_two_at_least(ceil_div(row_bytes, kThreadBytes)), fewest_lanes, kThreads);
-  if (team.lanes >= kLineBytes && shape.length % N) team.alignment = kLineBytes / sizeof(*op.first);
+  if (team.lanes >= kCacheLineBytes && shape.length % N)
+    team.alignment = kCacheLineBytes / sizeof(*op.first);
 
   const bool clustered = row_bytes > kStreamBytes && has_clusters(packed_rows<Op>);
   if (clustered) {
