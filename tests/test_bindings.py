@@ -186,6 +186,14 @@ class TestTorch:
         passes = [torch.autograd.grad(k * y, x, retain_graph=True)[0] for k in (1, 3, 1)]
         assert [gradient.unique().item() for gradient in passes] == [3, 9, 3]
 
+    def test_checkpoint_keeps_no_gradient_buffer(self):
+        x = harness.tensor(X).requires_grad_()
+        with harness.expect_launches(True):
+            y = keras.remat(sum_of_triples)(x)
+        assert not y.grad_fn.reusable
+        assert sum_of_triples(x).grad_fn.reusable
+        assert harness.torch.autograd.grad(y.sum(), x)[0].unique().item() == 3
+
     def test_compiled_backward_pass_takes_the_buffer_over_once(self, monkeypatch):
         import torch
 

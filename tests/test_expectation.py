@@ -1,5 +1,6 @@
 """A loss's forward pass writes the gradient for the upstream gradient that it expects."""
 
+import keras
 import numpy as np
 import pytest
 
@@ -34,6 +35,25 @@ def test_guess_changes_no_bit(op, interface, pytestconfig):
     trials.check_cases(op, check, pytestconfig, "cases guessed wrong and right", required=False)
 
 
+@pytest.mark.parametrize("interface", dict.fromkeys([harness.INTERFACES[0], *harness.TRACED]))
+def test_checkpointed_losses_keep_their_own_weights(interface):
+    """A pass that is run again in the backward pass guesses anew."""
+    loss, weights = kerasops.losses.HalfSquaredError(reduction="sum"), {"a": 1, "b": 4, "c": 4}
+
+    def call(zeros, **parts):
+        checkpointed = keras.remat(lambda zeros, x: loss(zeros, x))
+        return sum([weights[name] * checkpointed(zeros, x) for name, x in parts.items()])
+
+    step = harness.make_step(call, list(weights), interface)
+    arrays = {"zeros": np.zeros_like(LOGITS), **dict.fromkeys(weights, LOGITS)}
+    with harness.expect_launches():
+        for scale in (64, 64, 32):
+            inputs = {name: harness.tensor(x) for name, x in arrays.items()}
+            _, gradients = step(inputs, harness.tensor(np.float32(scale)))
+            for weight, gradient in zip(weights.values(), gradients, strict=True):
+                np.testing.assert_array_equal(harness.to_numpy(gradient), scale * weight * LOGITS)
+
+
 @pytest.mark.backend("torch")
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_repeated_scale_spares_the_second_read(dtype):
@@ -64,7 +84,7 @@ def test_shards_keep_their_gradient_only_if_all_guessed_right(guesses, upstream,
 
     def backward(expected, upstream):
         blank = harness.tensor(np.zeros_like(LOGITS))
-        more = {"expected": expected, "upstream": harness.tensor(np.float32(upstream))}
+        more = {"reuse_expected": expected, "upstream": harness.tensor(np.float32(upstream))}
         backend.launch(
             "half_squared_error", inputs | more | {"reuse": blank}, ["gradient"], options
         )

@@ -2,6 +2,7 @@
 
 import functools
 
+import keras
 import numpy as np
 import pytest
 
@@ -125,6 +126,23 @@ def test_memory_is_the_gradient_and_little_more(torch):
         call()
         # Two workspaces of a fixed size, and the allocator's rounding.
         assert torch.cuda.max_memory_allocated() - before < gradient + 2**22
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_checkpoint_frees_the_gradient_too(torch, fused):
+    kernel, y = batch(torch)
+    hidden = torch.randn(64, 64, device="cuda")
+
+    def call(kernel):
+        head = functools.partial(kerasops.ops.linear_cross_entropy, y, hidden)
+        return head(kernel) if fused else LOSS(y, hidden @ kernel)
+
+    expected = torch.autograd.grad(3 * call(kernel), kernel)
+    before = torch.cuda.memory_allocated()
+    with harness.expect_launches():
+        total = keras.remat(call)(kernel)
+    assert torch.cuda.memory_allocated() - before < kernel.nbytes / 8
+    torch.testing.assert_close(torch.autograd.grad(3 * total, kernel), expected, atol=1e-3, rtol=0)
 
 
 def test_kernels_follow_the_current_stream(torch):

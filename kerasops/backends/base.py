@@ -169,7 +169,10 @@ class Backend:
     def launch_ahead(
         self, kernel: str, inputs: Tensors, outputs: Sequence[str], options: Options
     ) -> Tensors:
-        """`launch`, but the last output comes as `REUSE`: fit only to be a later launch's input."""
+        """`launch`, but the last output comes as `REUSE`: fit only to be a later launch's input.
+
+        Where that would not pay, only the first output comes.
+        """
         results = self.launch(kernel, inputs, outputs, options)
         results[REUSE] = results.pop(outputs[-1])
         return results

@@ -31,8 +31,10 @@ class _Attached(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
         op, names, needed, extras = call
+        # A gradient that is written ahead would hold the memory that a checkpoint is to free.
+        ahead = () if not _in_dynamo() and torch_replay.is_checkpointed() else needed
         results, saved = base.forward_pass(
-            op, dict(zip(names, tensors, strict=True)), needed, extras
+            op, dict(zip(names, tensors, strict=True)), ahead, extras
         )
         # A compiled backward pass is traced once, so it cannot tell the first call from others.
         ctx.reusable = {} if _in_dynamo() else base.take_reusable(saved)
@@ -277,7 +279,7 @@ class TorchBackend(base.Backend):
         if not _in_dynamo():
             return super().launch_ahead(kernel, inputs, outputs, options)
         if self.is_small(next(iter(inputs.values()))):  # A ticket would split a CUDA graph.
-            return self.launch(kernel, inputs, outputs[:-1], options)
+            return self.launch(kernel, inputs, outputs[:1], options)
         results = _Route(kernel, inputs, outputs, "deposit").launch(inputs, options)
         results[base.REUSE] = results.pop(outputs[-1])
         return results

@@ -33,7 +33,7 @@ def connect(binding: ctypes.CDLL) -> None:
 
 def describe(arguments: Collection[Any]) -> Hashable:
     """All that launches depend on, or None unless each argument is None or a plain tensor."""
-    if torch.compiler.is_compiling() or _is_watched():
+    if torch.compiler.is_compiling() or _is_watched() or is_checkpointed():
         return None
     parts: list[Hashable] = [torch.is_grad_enabled()]
     for x in arguments:
@@ -62,6 +62,11 @@ def _is_watched() -> bool:
         or torch._C._is_tracing()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def is_checkpointed() -> bool:
+    """Whether something drops or offloads the tensors that are saved for the backward pass."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def note_launch(kernel: str, inputs: Tensors, results: Tensors) -> None:

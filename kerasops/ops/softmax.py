@@ -101,7 +101,7 @@ def _over_axes(inputs: Tensors, axis: Axes, logarithm: bool) -> Tensor:
     first, end = axes[0], axes[0] + len(axes)
     op = _Softmax(first, logarithm, logarithm or _may_be_subnormal(inputs["x"], axes))
     if len(axes) == 1:
-        return dispatch.run_keyed((first, logarithm), op, inputs)
+        return dispatch.run_keyed(tuple(op.options.values()), op, inputs)
     if "mask" in inputs:
         inputs = {**inputs, "mask": ops.broadcast_to(inputs["mask"], ops.shape(inputs["x"]))}
     together = list(range(first, end))

@@ -38,7 +38,7 @@ class Expectation {
     return "float32[" + std::to_string(sizeof(Expected) / sizeof(float)) + "]";
   }
 
-  explicit Expectation(const Args& args) : expected_(args.optional<Expected>("expected")) {
+  explicit Expectation(const Args& args) : expected_(args.optional<Expected>("reuse_expected")) {
     const std::vector<int64_t>& sizes = args.array("gradient").shape;
     // Not the first size, which differs in an epoch's last batch.
     for (size_t axis = 1; axis < sizes.size(); ++axis) {

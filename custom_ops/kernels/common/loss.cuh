@@ -6,7 +6,7 @@
 //   total or losses   The forward pass. With `gradient` too, that for an upstream gradient of 1,
 //                     or with `expectation` too, for the one stated there (expectation.cuh).
 //   gradient          The backward pass. It does nothing if `reuse` holds the forward pass's
-//                     gradient and `upstream` is what that pass `expected`.
+//                     gradient and `upstream` is what that pass expected, as `reuse_expected` says.
 //   <input>_gradient  The backward pass for another input, where the loss declares one.
 #pragma once
 
@@ -27,9 +27,9 @@ inline std::string loss_signature(const std::string& inputs, const std::string& 
                                   const std::string& gradient, const std::string& options,
                                   const std::string& outputs = "") {
   return inputs + " weights:float32" + rows + "~? mask:bool" + rows + "~? upstream:float32" + rows +
-         "~? denominator:float32[]? expected:" + Expectation::type() + "? reuse:T" + gradient +
-         "? -> count:float32[] total:float32[] losses:float32" + rows + " gradient:T" + gradient +
-         "=reuse expectation:" + Expectation::type() + " " + outputs +
+         "~? denominator:float32[]? reuse_expected:" + Expectation::type() + "? reuse:T" +
+         gradient + "? -> count:float32[] total:float32[] losses:float32" + rows + " gradient:T" +
+         gradient + "=reuse expectation:" + Expectation::type() + " " + outputs +
          " | scale:float divisor:int count_weights:int " + options;
 }
 

@@ -62,7 +62,7 @@ def prepare_and_run(
         constants = {name: inputs[name] for name in CONSTANTS if name in inputs}
         places = [(name, i) for name, x in inputs.items() for i, y in enumerate(given) if x is y]
         as_given = [name for name, _ in places] == [n for n in inputs if n not in constants]
-        if not (as_given and use_kernels(op.source, next(iter(inputs.values())))):
+        if not (as_given and op.source and use_kernels(op.source, next(iter(inputs.values())))):
             return run(op, inputs)
         if len(_prepared) >= _MAX_PREPARED:
             _prepared.clear()

@@ -308,13 +308,13 @@ class LossOp:
         if "predictions" not in needed:
             return self.launch(saved, ["total"])["total"], saved
         # To foresee the upstream gradient takes a launch, which a small input does not repay.
-        # But a float16 loss always has a loss scale.
+        # But a float16 loss usually has a loss scale.
         first = inputs["predictions"]
-        if backend.is_small(first) and backend.dtype(first) != "float16":
-            results = self.launch(saved, ["total", "gradient"], ahead=True)
-        else:
-            results = self.launch(saved, ["total", "expectation", "gradient"], ahead=True)
-            results["expected"] = results.pop("expectation")
+        foresees = not backend.is_small(first) or backend.dtype(first) == "float16"
+        results = self.launch(saved, ["total", *["expectation"] * foresees, "gradient"], ahead=True)
+        if "expectation" in results:
+            # It must stay with the buffer, where other saved tensors may be made anew.
+            results[f"{REUSE}_expected"] = results.pop("expectation")
         return results.pop("total"), {**saved, **results}
 
     def backward(self, saved: Tensors, upstream: Tensor, needed: Collection[str]) -> Tensors:
@@ -335,8 +335,8 @@ class LossOp:
         rare = [n for n in needed if n == "weights" or (n == "labels" and not self.batch.rule)]
         if not rare:
             return {}
-        of_kernels = (REUSE, "expected", *self.criterion.count_outputs.values())
-        inputs = {name: x for name, x in saved.items() if name not in of_kernels}
+        of_kernels = (REUSE, *self.criterion.count_outputs.values())
+        inputs = {name: x for name, x in saved.items() if not name.startswith(of_kernels)}
         return backend.gradients(self.fallback, inputs, upstream, rare)
 
 
