@@ -60,9 +60,8 @@ def test_compiles_with_dynamic_sizes():
 
 
 @pytest.mark.gpu
-@pytest.mark.backend("tensorflow", "jax")
 @pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
-def test_auto_leaves_channels_last_to_xla(data_format):
+def test_auto_leaves_channels_last_to_the_compiler(data_format):
     x, first = floats(np.random.default_rng(0), (2, 3, 4, 2, 4)), data_format == "channels_first"
     with kerasops.kernel_mode("auto"), harness.expect_launches(first):
         y = harness.evaluate(

@@ -127,8 +127,8 @@ class Backend:
         """A decorator that spares an entry point TensorFlow's slow rewriting of its source."""
         return function
 
-    def in_xla(self) -> bool:
-        """Whether XLA will compile the ops that are called here."""
+    def fuses(self) -> bool:
+        """Whether a compiler will merge the elementwise ops that are called here."""
         return False
 
     def note_trace(self) -> None:

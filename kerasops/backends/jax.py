@@ -158,7 +158,7 @@ class JaxBackend(base.Backend):
             return None
         return np.asarray(tensor) if wait or _platform(tensor) == "cpu" else None
 
-    def in_xla(self) -> bool:
+    def fuses(self) -> bool:
         return True
 
     def outdate_traces(self) -> None:

@@ -191,7 +191,7 @@ class TensorFlowBackend(base.Backend):
     def as_written(self, function: base.Function) -> base.Function:
         return tf.autograph.experimental.do_not_convert(function)
 
-    def in_xla(self) -> bool:
+    def fuses(self) -> bool:
         return is_in_xla()
 
     def note_trace(self) -> None:

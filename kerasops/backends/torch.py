@@ -209,6 +209,9 @@ class TorchBackend(base.Backend):
             return base.explicit_x64(contextlib.nullcontext())
         return base.explicit_x64()
 
+    def fuses(self) -> bool:
+        return torch.compiler.is_compiling()
+
     def raise_on_bad_labels(self, labels: Tensor, bad: Tensor, message: str) -> Tensor:
         given = {"labels": labels.detach(), "bad": bad}
         return self.enclose(lambda given: _check_op(**given, message=message), given)

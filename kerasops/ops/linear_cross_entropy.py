@@ -344,7 +344,7 @@ class _HeadOp:
         if factor is None and not any(extra) and old_type == dtype:
             return tensor
         narrow_matrix = len(extra) == 2 and "float64" not in (old_type, dtype)
-        if self.sweep.on_kernels and narrow_matrix and not primitives.fuses():
+        if self.sweep.on_kernels and narrow_matrix and not backend.fuses():
             if factor is not None and old_type == dtype and not extra[1]:
                 tensor = blank = tensor[: shape[0]]
             else:

@@ -82,8 +82,8 @@ class Shift:
         op, inputs = self.plan(backend.shape(x)), {"x": self.as_clips(x)}
         if before is not None:
             inputs["before"] = ops.stop_gradient(arguments.as_type(before, backend.dtype(x)))
-        if self.data_format == "channels_last" and _xla_may_choose():
-            op.source = ""  # XLA merges this layout's fallback into its neighbours, and wins.
+        if self.data_format == "channels_last" and _compiler_may_choose():
+            op.source = ""  # It merges this layout's fallback into its neighbours, and wins.
         y = dispatch.run_keyed((op.axis, op.past, op.future), op, inputs)
         return y if inputs["x"] is x else _reshaped(y, backend.shape(x)[:1], 2)
 
@@ -145,9 +145,9 @@ class Shift:
             )
 
 
-def _xla_may_choose() -> bool:
+def _compiler_may_choose() -> bool:
     backend.note_trace()
-    return backend.in_xla() and settings.current.mode == "auto"
+    return backend.fuses() and settings.current.mode == "auto"
 
 
 def _reshaped(x: Tensor, leading: Shape, frame_axis: int) -> Tensor:

@@ -35,10 +35,6 @@ class Primitives:
         """Whether a `RowProgram` is traced, so that its sizes cannot depend on the data."""
         return False
 
-    def fuses(self) -> bool:
-        """Whether a compiler will merge the elementwise ops that are called here."""
-        return backend.in_xla()
-
     def can_wait(self, tensor: Tensor) -> bool:
         """Whether a `RowProgram` may wait for the device, or loop as often as the data says."""
         return True

@@ -49,9 +49,6 @@ def _run(program: RowProgram, inputs: Tensors) -> Tensors:
 
 
 class TorchPrimitives(Primitives):
-    def fuses(self) -> bool:
-        return torch.compiler.is_compiling()
-
     def can_wait(self, tensor: Tensor) -> bool:
         return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
