@@ -35,8 +35,6 @@ def test_same_bits_on_every_run_and_thread(op, interface, pytestconfig):
         step = trial.step(interface)
         arguments = [trials.Trial.of(trial.case, seed).arguments() for seed in range(2)]
         barrier = threading.Barrier(THREADS)
-        if op == "linear_cross_entropy":  # Else TensorFlow tunes a matmul anew for each thread.
-            step(*arguments[0])
 
         def run(thread):
             barrier.wait()

@@ -1,5 +1,7 @@
 """The real kernels in eager TensorFlow, where calls of one shape share a prepared op."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -44,3 +46,15 @@ def test_a_repeated_call_still_heeds_the_device():
                 np.testing.assert_allclose(LOSS(y, x), expected, rtol=1e-5)
         with pytest.raises(ValueError, match="whole numbers"):
             LOSS(on_host, x)
+
+
+def test_threads_keep_their_own_int32_labels():
+    x = harness.tensor(np.log(np.float32([[0.1, 0.2, 0.3, 0.4]])))
+
+    def losses(label):
+        y = harness.tensor(np.int32([label]))
+        return {kerasops.ops.softmax_cross_entropy(y, x).numpy()[0] for _ in range(500)}
+
+    with harness.expect_launches(), ThreadPoolExecutor(4) as pool:
+        found = [[*each] for each in pool.map(losses, range(4))]
+    assert found == [[pytest.approx(-np.log(p))] for p in (0.1, 0.2, 0.3, 0.4)]

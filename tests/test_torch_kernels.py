@@ -1,6 +1,7 @@
 """The real kernels under PyTorch's own tools."""
 
 import functools
+import gc
 
 import keras
 import numpy as np
@@ -84,6 +85,7 @@ def test_compiled_loss_hands_its_gradient_over(torch, mode):
     for upstream in (1, 3, 1, 2):
         x.data.normal_()
         expected = step(torch, x, y)[1]
+        gc.collect()  # What earlier tests left must not be freed between the readings.
         before = torch.cuda.memory_allocated()
         with harness.expect_launches():
             total = compiled(y, x)

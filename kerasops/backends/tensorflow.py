@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
@@ -19,11 +20,18 @@ from kerasops.native.signature import select
 
 # A backward pass may be traced outside the XLA scope of its forward pass, yet compiled with it.
 _backward_in_xla = contextvars.ContextVar("backward_in_xla", default=False)
+# On a GPU, eager ops that run in several threads can swap their int32 inputs: TensorFlow sends
+# those to the device through one shared table (tensorflow/tensorflow#62523).
+_eager_lock = threading.RLock()
 
 
 @functools.cache
 def _has_cuda() -> bool:
     return tf.test.is_built_with_cuda() and bool(tf.config.get_visible_devices("GPU"))
+
+
+def _one_thread_at_a_time() -> contextlib.AbstractContextManager[Any]:
+    return _eager_lock if tf.executing_eagerly() and _has_cuda() else contextlib.nullcontext()
 
 
 def is_in_xla() -> bool:
@@ -264,7 +272,8 @@ class TensorFlowBackend(base.Backend):
             declared = tuple([(n, options[n]) for n in loader.signatures[kernel].integer_options])
             route = _eager_route(kernel, types, tuple(outputs), declared)
             operands = [inputs[name] for name in route.inputs]
-            results = route.eager_op(operands)
+            with _eager_lock:
+                results = route.eager_op(operands)
         else:
             route = _Route(kernel, {n: x.dtype for n, x in inputs.items()}, outputs, options)
             operands = [inputs[name] for name in route.inputs]
@@ -272,6 +281,10 @@ class TensorFlowBackend(base.Backend):
         # A tape that does not know of the kernel would take its derivative to be zero.
         internals.record_operation(kernel, list(results), operands, _refuse_derivative)
         return dict(zip(route.outputs, results, strict=True))
+
+    def enclose(self, function: Callable[[Tensors], Tensor], inputs: Tensors) -> Tensor:
+        with _one_thread_at_a_time():
+            return function(inputs)
 
     def replay_key(self, arguments: Collection[Any]) -> Hashable:
         if not tf.executing_eagerly():
@@ -306,7 +319,7 @@ class TensorFlowBackend(base.Backend):
             def backward(upstream: Tensor, *unused: Tensor) -> list[Tensor]:
                 upstream = tf.ensure_shape(tf.convert_to_tensor(upstream), results[0].shape)
                 passed = base.take_reusable(saved) | saved
-                with _backward_pass(in_xla):
+                with _backward_pass(in_xla), _one_thread_at_a_time():
                     gradients = op.backward(passed, tf.stop_gradient(upstream), needed)
                 gradients = _without_derivative(gradients, [*tensors, upstream])
                 return [gradients.get(name) for name in inputs]
