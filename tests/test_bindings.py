@@ -352,3 +352,19 @@ class TestJax:
         slope = jax.grad(lambda x: (sum_of_triples(x) ** 2).sum())
         with pytest.raises(ValueError, match="cannot be differentiated"):
             jax.grad(lambda x: slope(x).sum())(harness.tensor(X))
+
+
+@pytest.mark.backend("tensorflow")
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_persistent_tape_over_a_conditional(jit_compile):
+    tf = harness.tf
+
+    @tf.function(jit_compile=jit_compile, autograph=False)
+    def step(x):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            y = tf.cond(x[0, 0, 1] > 0, lambda: tf.reduce_sum(sum_of_triples(x)), lambda: 0.0)
+        return [tape.gradient(y, x, tf.constant(k)) for k in (1.0, 3.0)]
+
+    with harness.expect_launches(True):
+        assert [np.unique(x).item() for x in step(harness.tensor(X))] == [3, 9]

@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import kerasops
@@ -136,6 +137,17 @@ def test_memory_does_not_grow(op, interface, pytestconfig):
             assert_no_growth(memory_after(steps // 10), memory_after(steps), steps)
 
     trials.check_cases(op, check, pytestconfig, f"runs of {steps} steps", most=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.backend("torch", "tensorflow")
+def test_class_weights_of_one_call_are_not_kept(monkeypatch):
+    monkeypatch.setattr(dispatch, "_prepared", {})
+    x, y = harness.tensor(np.zeros((4, 3), "float32")), harness.tensor(np.zeros(4, "float32"))
+    with harness.expect_launches():
+        for weight in (1.0, 2.0, 3.0):
+            kerasops.ops.softmax_cross_entropy(y, x, class_weight={0: weight})
+    assert not dispatch._prepared
 
 
 @pytest.mark.gpu

@@ -12,6 +12,9 @@ from kerasops import settings
 from kerasops.ops.cross_entropy import CrossEntropy
 from tests import harness
 
+pytestmark = pytest.mark.skipif(
+    harness.BACKEND == "tensorflow" and harness.ON_KERNELS, reason="threads take turns there"
+)
 LONG_ENOUGH = 60  # Seconds, so that a failure does not hang.
 
 

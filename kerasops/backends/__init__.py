@@ -1,4 +1,4 @@
-"""One module per framework calls kernels by name and attaches gradients. None knows any op."""
+"""One module per framework calls kernels by name and attaches gradients. None knows a kernel."""
 
 import keras
 

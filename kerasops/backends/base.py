@@ -123,8 +123,8 @@ class Backend:
         """The number that Keras divides a mean loss by, since it then sums over replicas."""
         return 1
 
-    def as_written(self, function: Function) -> Function:
-        """A decorator that spares an entry point TensorFlow's slow rewriting of its source."""
+    def entry_point(self, function: Function) -> Function:
+        """A decorator for where a call enters kerasops."""
         return function
 
     def fuses(self) -> bool:

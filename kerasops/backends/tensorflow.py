@@ -196,8 +196,13 @@ class TensorFlowBackend(base.Backend):
     def replicas(self) -> int:
         return tf.distribute.get_strategy().num_replicas_in_sync
 
-    def as_written(self, function: base.Function) -> base.Function:
-        return tf.autograph.experimental.do_not_convert(function)
+    def entry_point(self, function: base.Function) -> base.Function:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _one_thread_at_a_time():
+                return function(*args, **kwargs)
+
+        return tf.autograph.experimental.do_not_convert(call)  # Rewriting our source is slow.
 
     def fuses(self) -> bool:
         return is_in_xla()
@@ -282,10 +287,6 @@ class TensorFlowBackend(base.Backend):
         internals.record_operation(kernel, list(results), operands, _refuse_derivative)
         return dict(zip(route.outputs, results, strict=True))
 
-    def enclose(self, function: Callable[[Tensors], Tensor], inputs: Tensors) -> Tensor:
-        with _one_thread_at_a_time():
-            return function(inputs)
-
     def replay_key(self, arguments: Collection[Any]) -> Hashable:
         if not tf.executing_eagerly():
             return None
@@ -315,6 +316,8 @@ class TensorFlowBackend(base.Backend):
             # No tape is to hold the op's temporaries, yet the op may open a tape of its own.
             named = dict(zip(inputs, map(tf.stop_gradient, tensors), strict=True))
             results, saved = base.forward_pass(op, named, watched, extras)
+            # A persistent tape would look for their gradients, within a `cond` or a loop.
+            saved = {name: tf.stop_gradient(x) for name, x in saved.items()}
 
             def backward(upstream: Tensor, *unused: Tensor) -> list[Tensor]:
                 upstream = tf.ensure_shape(tf.convert_to_tensor(upstream), results[0].shape)

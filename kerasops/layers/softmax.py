@@ -7,7 +7,8 @@ import keras
 from kerasops.backends import internals
 from kerasops.backends.base import Tensor
 from kerasops.layers.inputs import float_input
-from kerasops.ops.softmax import Axes, checked_axes, resolve_axes, softmax
+from kerasops.ops.common.arguments import Axes, checked_axes
+from kerasops.ops.softmax import resolve_axes, softmax
 
 
 @keras.saving.register_keras_serializable("kerasops")

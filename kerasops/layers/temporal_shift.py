@@ -10,7 +10,7 @@ from kerasops.backends.base import Tensor
 from kerasops.layers.inputs import float_input
 from kerasops.ops.common import arguments
 from kerasops.ops.common.arguments import Shape
-from kerasops.ops.common.loss import select
+from kerasops.ops.common.layout import select
 from kerasops.ops.temporal_shift import Shift
 
 

@@ -40,7 +40,7 @@ class CriterionLoss(keras.losses.Loss):
         return self.criterion.get_config() if "criterion" in vars(self) else {}
 
     # Keras's own `__call__` would round labels and predictions to the loss's dtype.
-    @backend.as_written
+    @backend.entry_point
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         if isinstance(y_pred, keras.KerasTensor):
             raise TypeError(

@@ -5,7 +5,8 @@ from typing import Any
 import keras
 
 from kerasops.losses.base import CriterionLoss
-from kerasops.ops.half_squared_error import Axis, SquaredError
+from kerasops.ops.common.arguments import Axes
+from kerasops.ops.half_squared_error import SquaredError
 
 
 @keras.saving.register_keras_serializable("kerasops")
@@ -35,7 +36,7 @@ class HalfSquaredError(CriterionLoss):
 
     def __init__(
         self,
-        axis: Axis = None,
+        axis: Axes = None,
         reduction: str | None = "sum_over_batch_size",
         name: str | None = "half_squared_error",
         dtype: Any = None,

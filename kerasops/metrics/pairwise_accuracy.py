@@ -34,7 +34,7 @@ class PairwiseAccuracy(WideMean):
     def __init__(self, name: str | None = "pairwise_accuracy", dtype: Any = None) -> None:
         super().__init__(name, dtype, better="up")
 
-    @backend.as_written
+    @backend.entry_point
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         mask = internals.get_keras_mask(y_pred)
         op, inputs = prepare(

@@ -11,8 +11,8 @@ from kerasops.backends.base import Tensor
 from kerasops.metrics.base import WideMean
 from kerasops.ops import token_scores
 from kerasops.ops.common import arguments, dispatch
+from kerasops.ops.common.layout import select
 from kerasops.ops.common.logits import carried_logits
-from kerasops.ops.common.loss import select
 from kerasops.ops.cross_entropy import CrossEntropy
 
 
@@ -50,7 +50,7 @@ class Perplexity(WideMean):
         self.ignore_class = self._criterion.ignore_class
         self.from_logits = None if from_logits is None else bool(from_logits)
 
-    @backend.as_written
+    @backend.entry_point
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         if keras.backend.backend() == "jax" and internals.in_jax_train_step():
             raise ValueError(

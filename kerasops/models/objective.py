@@ -10,7 +10,7 @@ from kerasops.backends.base import Tensor, Tensors
 from kerasops.losses import SoftmaxCrossEntropy
 from kerasops.metrics import Perplexity
 from kerasops.ops.common import arguments
-from kerasops.ops.common.loss import select
+from kerasops.ops.common.layout import select
 from kerasops.ops.cross_entropy import CrossEntropy
 
 _Accuracy = keras.metrics.SparseCategoricalAccuracy

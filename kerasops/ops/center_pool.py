@@ -9,7 +9,7 @@ from keras import ops
 from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments, dispatch, maps
-from kerasops.ops.common.loss import select
+from kerasops.ops.common.layout import select
 from kerasops.ops.common.symbolic import symbolic
 
 _LONGEST = 2**30  # Twice an index must fit int32.

@@ -12,8 +12,7 @@ from kerasops.backends.base import Tensor, raise_first_bad_label
 from kerasops.ops.common import arguments
 from kerasops.ops.common import boxes as box_ops
 from kerasops.ops.common.labels import fitted
-from kerasops.ops.common.layout import checked_data_format
-from kerasops.ops.common.loss import select
+from kerasops.ops.common.layout import checked_data_format, select
 from kerasops.ops.common.symbolic import symbolic
 
 

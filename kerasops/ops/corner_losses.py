@@ -8,8 +8,8 @@ from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments
 from kerasops.ops.common import boxes as box_ops
-from kerasops.ops.common.layout import checked_data_format
-from kerasops.ops.common.loss import Batch, Criterion, evaluate, select
+from kerasops.ops.common.layout import checked_data_format, select
+from kerasops.ops.common.loss import Batch, Criterion, evaluate
 from kerasops.ops.common.symbolic import symbolic
 
 

@@ -9,8 +9,9 @@ from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments
 from kerasops.ops.common.class_loss import ClassCriterion, along, at_labels, summable
+from kerasops.ops.common.layout import select
 from kerasops.ops.common.logits import recover_logits
-from kerasops.ops.common.loss import Batch, evaluate, select
+from kerasops.ops.common.loss import Batch, evaluate
 from kerasops.ops.common.symbolic import symbolic
 
 

@@ -10,8 +10,9 @@ from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments
 from kerasops.ops.common.labels import LabelRule, fitted, real_targets
+from kerasops.ops.common.layout import select
 from kerasops.ops.common.logits import carried_logits
-from kerasops.ops.common.loss import Batch, Criterion, evaluate, select
+from kerasops.ops.common.loss import Batch, Criterion, evaluate
 from kerasops.ops.common.symbolic import symbolic
 
 

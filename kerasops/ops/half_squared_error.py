@@ -1,7 +1,6 @@
 """Half the sum of squared errors, as SINGA defines its MSE."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from keras import ops
@@ -9,15 +8,15 @@ from keras import ops
 from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments
+from kerasops.ops.common.arguments import Axes
 from kerasops.ops.common.labels import fitted, real_targets
-from kerasops.ops.common.loss import Batch, Criterion, evaluate, left_aligned, select, spread
+from kerasops.ops.common.layout import select
+from kerasops.ops.common.loss import Batch, Criterion, evaluate, left_aligned, spread
 from kerasops.ops.common.symbolic import symbolic
-
-Axis = int | Sequence[int] | None
 
 
 @symbolic()
-def half_squared_error(targets: Any, predictions: Any, axis: Axis = None) -> Tensor:
+def half_squared_error(targets: Any, predictions: Any, axis: Axes = None) -> Tensor:
     """Per-sample `0.5 * sum((predictions - targets) ** 2)`. Both inputs get gradients.
 
     Args:
@@ -42,26 +41,15 @@ class SquaredError(Criterion):
     source = "half_squared_error"
     has_labels_gradient = True
 
-    def __init__(self, axis: Axis) -> None:
-        self.axis: int | list[int] | None
-        if isinstance(axis, list | tuple):
-            self.axis = [arguments.integer("axis", each) for each in axis]
-        else:
-            self.axis = None if axis is None else arguments.integer("axis", axis)
+    def __init__(self, axis: Axes) -> None:
+        self.axis = arguments.checked_axes(axis)
 
     def get_config(self) -> dict[str, Any]:
-        return {"axis": self.axis}
+        return {"axis": list(self.axis) if isinstance(self.axis, tuple) else self.axis}
 
     def summed_axes(self, shape: arguments.Shape) -> tuple[int, ...]:
-        if self.axis is None:
-            return tuple(range(1, len(shape)))
-        given = self.axis if isinstance(self.axis, list) else [self.axis]
-        axes = sorted([arguments.resolve_axis(axis, "predictions", shape) for axis in given])
-        if len(set(axes)) < len(axes):
-            raise ValueError(
-                f"`axis` must name each axis once. Received: axis={self.axis} for shape {shape}."
-            )
-        return tuple(axes)
+        axis = range(1, len(shape)) if self.axis is None else self.axis
+        return tuple(arguments.resolve_axes(axis, "predictions", shape))
 
     def arrange(self, labels: Any, predictions: Any) -> Batch:
         predictions = arguments.float_tensor(predictions)

@@ -14,7 +14,8 @@ from kerasops.backends.primitives.base import Output, RowProgram
 from kerasops.ops.common import arguments
 from kerasops.ops.common.chunks import Chunks
 from kerasops.ops.common.labels import ClassIds
-from kerasops.ops.common.loss import Batch, select
+from kerasops.ops.common.layout import select
+from kerasops.ops.common.loss import Batch
 from kerasops.ops.cross_entropy import CrossEntropy
 from kerasops.ops.token_scores import SCORES, score
 

@@ -14,7 +14,8 @@ from kerasops.ops import head_sweep
 from kerasops.ops.common import arguments, dispatch
 from kerasops.ops.common.chunks import chunk_count
 from kerasops.ops.common.labels import ClassIds, fitted
-from kerasops.ops.common.loss import REDUCTIONS, Batch, Criterion, LossOp, prepare, select
+from kerasops.ops.common.layout import select
+from kerasops.ops.common.loss import REDUCTIONS, Batch, Criterion, LossOp, prepare
 from kerasops.ops.common.symbolic import symbolic
 from kerasops.ops.cross_entropy import CrossEntropy
 from kerasops.ops.head_sweep import Sweep
@@ -114,6 +115,7 @@ class HeadLoss:
             None if chunk_size is None else arguments.integer("chunk_size", chunk_size, 1)
         )
 
+    @backend.entry_point
     def __call__(
         self,
         labels: Any,
@@ -153,7 +155,7 @@ class HeadLoss:
         factors = weights
         if op.mean:
             count = op.denominator({**shared, "labels": labels}, rows, weights)
-            factors = weights * select(count != 0, op.scale / select(count != 0, count, 1), 0)
+            factors = weights * op.mean_factor(count)
 
         by_row = {"labels": labels, "live": live, **({"factors": factors} if op.reduced else {})}
         flat = {name: backend.reshape(x, [-1]) for name, x in by_row.items()}

@@ -10,7 +10,8 @@ from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments
 from kerasops.ops.common.labels import LabelRule, fitted
-from kerasops.ops.common.loss import Batch, Criterion, Rows, evaluate, select
+from kerasops.ops.common.layout import select
+from kerasops.ops.common.loss import Batch, Criterion, Rows, evaluate
 from kerasops.ops.common.symbolic import symbolic
 
 

@@ -9,7 +9,8 @@ from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments
 from kerasops.ops.common.labels import LabelRule, fitted
-from kerasops.ops.common.loss import Batch, Criterion, evaluate, select
+from kerasops.ops.common.layout import select
+from kerasops.ops.common.loss import Batch, Criterion, evaluate
 from kerasops.ops.common.symbolic import symbolic
 
 
@@ -104,10 +105,8 @@ class PairHingeApart(PairHinge):
         if len(shape) > 1 and shape[-1] == 1:
             first, shape = backend.squeeze(first, -1), shape[:-1]
         second = fitted("x2", arguments.float_tensor(predictions[1], first), shape, "the pairs")
-        types = {backend.dtype(first), backend.dtype(second)}
-        if len(types) > 1:
-            wider = "float64" if "float64" in types else "float32"
-            first, second = arguments.as_type(first, wider), arguments.as_type(second, wider)
+        dtype = arguments.shared_type(backend.dtype(first), backend.dtype(second))
+        first, second = arguments.as_type(first, dtype), arguments.as_type(second, dtype)
         labels = fitted("labels", labels, shape, "the pairs")
         inputs = {"predictions": first, "rivals": second, "labels": labels}
         return Batch("margin_ranking_apart", inputs, self.get_config(), shape, (), Signs())

@@ -1,7 +1,7 @@
 """Softmax and log-softmax, over one axis or several, with a mask."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import keras
@@ -10,19 +10,17 @@ from keras import ops
 from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments, dispatch
+from kerasops.ops.common.arguments import Axes, checked_axes
+from kerasops.ops.common.layout import float_spec, select
 from kerasops.ops.common.logits import attach_logits
-from kerasops.ops.common.loss import select
 from kerasops.ops.common.symbolic import symbolic
 
-Axes = int | Sequence[int] | None
 _LONGEST_FLOAT16_ROW = 2**14  # Beyond, the mean probability is subnormal.
 
 
 def _output_spec(x: Any, axis: Axes = -1, mask: Any = None) -> keras.KerasTensor:
     resolve_axes(checked_axes(axis), x.shape)
-    return keras.KerasTensor(
-        x.shape, x.dtype if x.dtype in arguments.FLOATS else keras.config.floatx()
-    )
+    return float_spec(x.shape, x.dtype)
 
 
 @symbolic(_output_spec)
@@ -59,19 +57,11 @@ def log_softmax(x: Any, axis: Axes = -1, mask: Any = None) -> Tensor:
     return _over_axes(_inputs(x, mask), checked_axes(axis), logarithm=True)
 
 
-def checked_axes(axis: Axes) -> Axes:
-    if isinstance(axis, list | tuple):
-        return tuple([arguments.integer("axis", each) for each in axis])
-    return None if axis is None else arguments.integer("axis", axis)
-
-
 def resolve_axes(axis: Axes, shape: arguments.Shape) -> list[int]:
-    given = range(len(shape)) if axis is None else [axis] if isinstance(axis, int) else axis
-    axes = sorted([arguments.resolve_axis(each, "x", shape) for each in given])
-    if not axes or len(set(axes)) < len(axes):
+    axes = arguments.resolve_axes(range(len(shape)) if axis is None else axis, "x", shape)
+    if not axes:
         raise ValueError(
-            f"`axis` must name one or more different axes of shape {tuple(shape)}. "
-            f"Received: axis={axis}."
+            f"`axis` must name one or more axes of shape {tuple(shape)}. Received: axis={axis}."
         )
     return axes
 

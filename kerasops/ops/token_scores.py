@@ -10,8 +10,9 @@ from kerasops.backends import backend, internals
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.ops.common import arguments
 from kerasops.ops.common.class_loss import at_labels
+from kerasops.ops.common.layout import select
 from kerasops.ops.common.logits import carried_logits
-from kerasops.ops.common.loss import LossOp, Rows, prepare, select
+from kerasops.ops.common.loss import LossOp, Rows, prepare
 from kerasops.ops.cross_entropy import CrossEntropy
 
 # What metrics need of each row: -log(probability of the label), the number of classes with a

@@ -14,6 +14,7 @@ from kerasops.backends.base import Tensor
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 Shape = Sequence[int | None]
+Axes = int | Sequence[int] | None
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -40,6 +41,30 @@ def resolve_axis(axis: int, name: str, shape: Shape) -> int:
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"`{name}` has no axis {axis}. Received: shape {tuple(shape)}.")
     return axis % len(shape)
+
+
+def checked_axes(axis: Axes) -> Axes:
+    if isinstance(axis, list | tuple):
+        return tuple([integer("axis", each) for each in axis])
+    return None if axis is None else integer("axis", axis)
+
+
+def resolve_axes(axis: int | Sequence[int], name: str, shape: Shape) -> list[int]:
+    """Non-negative and in order."""
+    given = [axis] if isinstance(axis, int) else axis
+    axes = sorted([resolve_axis(each, name, shape) for each in given])
+    if len(set(axes)) < len(axes):
+        raise ValueError(
+            f"`axis` must name each axis once. Received: axis={axis} for shape {tuple(shape)}."
+        )
+    return axes
+
+
+def shared_type(first: str, second: str) -> str:
+    """The float type in which tensors of these two meet."""
+    if first == second:
+        return first
+    return "float64" if "float64" in (first, second) else "float32"
 
 
 def keeping(dtype: str) -> contextlib.AbstractContextManager[None]:

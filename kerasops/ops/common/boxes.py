@@ -13,8 +13,7 @@ from kerasops.backends.base import Tensor
 from kerasops.ops.common import arguments
 from kerasops.ops.common.arguments import Shape
 from kerasops.ops.common.labels import LabelRule, real_targets
-from kerasops.ops.common.layout import checked_data_format
-from kerasops.ops.common.loss import select
+from kerasops.ops.common.layout import checked_data_format, select
 
 
 class ShorterSides(LabelRule):

@@ -9,7 +9,7 @@ from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
 from kerasops.backends.primitives import primitives
 from kerasops.backends.primitives.base import Size
-from kerasops.ops.common.loss import select
+from kerasops.ops.common.layout import select
 
 Specs = Mapping[str, tuple[Sequence[int], str]]  # Shapes and types, by name.
 

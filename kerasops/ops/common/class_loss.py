@@ -1,5 +1,6 @@
 """What the losses over a class axis share: `axis`, `ignore_class` and `class_weight`."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from keras import ops
@@ -25,6 +26,7 @@ class ClassCriterion(Criterion):
         )
         self.class_weight = None if class_weight is None else ClassWeights(class_weight)
         self.axis = arguments.integer("axis", axis)
+        self._called = False
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -32,6 +34,11 @@ class ClassCriterion(Criterion):
             "class_weight": self.class_weight.config if self.class_weight else None,
             "axis": self.axis,
         }
+
+    def key(self, reduction: str | None) -> Hashable:
+        # Class weights are large, and those of a criterion that serves one call may never recur.
+        first_call, self._called = not self._called, True
+        return None if first_call and self.class_weight else super().key(reduction)
 
     def kernel_options(self) -> dict[str, Any]:
         """The loss's own."""

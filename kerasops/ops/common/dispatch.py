@@ -10,6 +10,7 @@ from kerasops import settings
 from kerasops.backends import backend
 from kerasops.backends.base import PORTABLE, Op, Replay, Tensor, Tensors
 from kerasops.native import BuildError, loader, targets
+from kerasops.ops.common import arguments
 
 # Inputs that follow from an op's options.
 CONSTANTS = ("class_weight",)
@@ -35,10 +36,8 @@ def run(op: Op, inputs: Tensors) -> Tensor:
     first = next(iter(inputs.values()))
     if op.source and use_kernels(op.source, first):
         return backend.enclose(lambda inputs: backend.apply(op, inputs), inputs)
-    if backend.dtype(first) == "float64":
-        with backend.keep_float64():
-            return backend.enclose(op.fallback, inputs)
-    return backend.enclose(op.fallback, inputs)
+    with arguments.keeping(backend.dtype(first)):
+        return backend.enclose(op.fallback, inputs)
 
 
 def run_keyed(options: Hashable, op: Op, inputs: Tensors) -> Tensor:
@@ -51,11 +50,14 @@ def run_keyed(options: Hashable, op: Op, inputs: Tensors) -> Tensor:
 def prepare_and_run(
     options: Callable[[], Hashable], given: Sequence[Any], prepare: Callable[[], tuple[Op, Tensors]]
 ) -> Tensor:
-    """`run(*prepare())`. `prepare` depends on `options()` and `given` alone, so may be skipped."""
+    """`run(*prepare())`. `prepare` depends on `options()` and `given` alone, so may be skipped.
+
+    If `options()` is None, nothing is kept.
+    """
     key = backend.replay_key(given)
-    if key is None or settings.current.check_labels:
+    if key is None or settings.current.check_labels or (chosen := options()) is None:
         return run(*prepare())
-    key = (options(), settings.current.mode, key)
+    key = (chosen, settings.current.mode, key)
     found = _prepared.get(key)
     if found is None:
         op, inputs = prepare()

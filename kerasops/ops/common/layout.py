@@ -1,7 +1,9 @@
-"""Data formats, slices along an axis, and symbolic results."""
+"""Data formats, parts of a tensor, and symbolic results."""
 
 import keras
+from keras import ops
 
+from kerasops.backends import backend
 from kerasops.backends.base import Tensor
 from kerasops.ops.common.arguments import FLOATS, Shape
 
@@ -21,6 +23,11 @@ def checked_data_format(data_format: str | None) -> str:
 def part(tensor: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
     """`tensor[start:stop]` along a non-negative axis."""
     return tensor[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def select(condition: Tensor, tensor: Tensor, otherwise: float) -> Tensor:
+    """`ops.where` with a constant of the tensor's own type."""
+    return ops.where(condition, tensor, ops.full((), otherwise, backend.dtype(tensor)))
 
 
 def float_spec(shape: Shape, dtype: str) -> keras.KerasTensor:

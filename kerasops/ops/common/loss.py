@@ -5,7 +5,7 @@ A loss adds a `Criterion`. custom_ops/kernels/common/loss.cuh is the kernels' si
 
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from kerasops.backends.base import REUSE, Tensor, Tensors, raise_first_bad_label
 from kerasops.ops.common import arguments, dispatch
 from kerasops.ops.common.arguments import Shape
 from kerasops.ops.common.labels import LabelRule
+from kerasops.ops.common.layout import select
 from kerasops.ops.common.logits import carried_logits
 
 REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", "none", None)
@@ -53,9 +54,12 @@ class Criterion:
         raise NotImplementedError
 
     @functools.cached_property
-    def key(self) -> tuple[type, str]:
-        """Equal for criteria that compute the same."""
+    def _identity(self) -> tuple[type, str]:
         return type(self), repr(self.get_config())
+
+    def key(self, reduction: str | None) -> Hashable:
+        """Equal for calls that compute the same. None if the call's op is not worth keeping."""
+        return (*self._identity, reduction)
 
     def arrange(self, labels: Any, predictions: Any) -> Batch:
         raise NotImplementedError
@@ -87,7 +91,7 @@ def evaluate(
 ) -> Tensor:
     given = (labels, predictions, sample_weight, mask)
     return dispatch.prepare_and_run(
-        lambda: (criterion.key, reduction),
+        lambda: criterion.key(reduction),
         (*given, carried_logits(predictions)),
         lambda: prepare(criterion, *given, reduction),
     )
@@ -221,7 +225,10 @@ class LossOp:
         losses, count = self.losses_and_count(inputs)
         if not self.mean:
             return ops.sum(losses) if self.reduced else losses
-        return ops.sum(losses) * select(count != 0, self.scale / select(count != 0, count, 1), 0)
+        return ops.sum(losses) * self.mean_factor(count)
+
+    def mean_factor(self, count: Tensor) -> Tensor:
+        return select(count != 0, self.scale / select(count != 0, count, 1), 0)
 
     def losses_and_count(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
         """The weighted per-sample losses in `keras.ops` and, for a mean, its denominator."""
@@ -363,8 +370,3 @@ def _both(first: Tensor, second: Tensor) -> Tensor:
     if first is None or second is None:
         return second if first is None else first
     return first & second
-
-
-def select(condition: Tensor, tensor: Tensor, otherwise: float) -> Tensor:
-    """`ops.where` with a constant of the tensor's own type."""
-    return ops.where(condition, tensor, ops.full((), otherwise, backend.dtype(tensor)))

@@ -31,7 +31,9 @@ def shared_shape(shapes: Sequence[Shape]) -> tuple[int | None, ...]:
 
 def output_spec(maps: Sequence[Any]) -> keras.KerasTensor:
     dtypes = [float_spec((), keras.backend.standardize_dtype(x.dtype)).dtype for x in maps]
-    return keras.KerasTensor(shared_shape([x.shape for x in maps]), _shared_type(dtypes))
+    return keras.KerasTensor(
+        shared_shape([x.shape for x in maps]), arguments.shared_type(dtypes[0], dtypes[-1])
+    )
 
 
 def listed_pair(value: Any, user: str) -> Sequence[Any]:
@@ -47,7 +49,7 @@ def pair_inputs(a: Any, b: Any) -> Tensors:
     a = arguments.float_tensor(a)
     b = arguments.float_tensor(b, a)
     shared_shape([backend.shape(a), backend.shape(b)])
-    dtype = _shared_type([backend.dtype(a), backend.dtype(b)])
+    dtype = arguments.shared_type(backend.dtype(a), backend.dtype(b))
     return {"a": arguments.as_type(a, dtype), "b": arguments.as_type(b, dtype)}
 
 
@@ -57,9 +59,3 @@ def widened_pair(inputs: Tensors) -> tuple[Tensor, Tensor]:
     if None in backend.shape(a) or None in backend.shape(b):
         b = backend.reshape(b, ops.shape(a))  # Fails where it would else broadcast.
     return a, b
-
-
-def _shared_type(dtypes: Sequence[str]) -> str:
-    if dtypes[0] == dtypes[-1]:
-        return dtypes[0]
-    return "float64" if "float64" in dtypes else "float32"

@@ -58,10 +58,10 @@ def symbolic(
     """`output_spec` takes the function's arguments. Without it, Keras traces the fallback."""
 
     def decorate(function: Callable[_Parameters, Tensor]) -> Callable[_Parameters, Tensor]:
-        _functions[function.__name__] = (function, output_spec)
+        _functions[function.__name__] = (backend.entry_point(function), output_spec)
 
         @keras.saving.register_keras_serializable("kerasops")
-        @backend.as_written
+        @backend.entry_point
         @functools.wraps(function)
         def wrapper(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Tensor:
             if any(map(_is_symbolic, [*args, *kwargs.values()])):
