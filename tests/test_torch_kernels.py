@@ -1,7 +1,6 @@
 """The real kernels under PyTorch's own tools."""
 
 import functools
-import gc
 
 import keras
 import numpy as np
@@ -82,10 +81,10 @@ def test_replayed_functions_follow_their_options(torch):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_loss_hands_its_gradient_over(torch, mode):
     compiled, (x, y) = torch.compile(LOSS, mode=mode, fullgraph=True), batch(torch)
+    torch._C._cuda_clearCublasWorkspaces()  # Else a CUDA graph's warm-up would, between readings.
     for upstream in (1, 3, 1, 2):
         x.data.normal_()
         expected = step(torch, x, y)[1]
-        gc.collect()  # What earlier tests left must not be freed between the readings.
         before = torch.cuda.memory_allocated()
         with harness.expect_launches():
             total = compiled(y, x)
