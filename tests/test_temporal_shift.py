@@ -133,3 +133,18 @@ def test_state_carries_no_gradient():
         model.fit(np.ones((3, 1, 4)), np.full((3, 1, 4), 9), batch_size=1, verbose=0)
     # In clips of one frame, the first channel reaches the loss through the state alone.
     assert (model.get_weights()[0] != before).any(0).tolist() == [False, True, True, True]
+
+
+@pytest.mark.backend("tensorflow")
+def test_eager_fallback_has_every_derivative():
+    tf, x = harness.tf, harness.tensor(np.arange(24, dtype="float32").reshape(2, 3, 4))
+    shift, ones = kerasops.ops.temporal_shift, tf.ones_like(x)
+    with kerasops.kernel_mode("off"):
+        with tf.autodiff.ForwardAccumulator(x, x + 1) as forward:
+            y = shift(x)
+        np.testing.assert_array_equal(forward.jvp(y), shift(x + 1))
+        with tf.GradientTape() as outer, tf.GradientTape() as inner:
+            outer.watch(x), inner.watch(x)
+            slopes = inner.gradient(shift(x) ** 2, x)
+        # Each entry that stays in its clip is squared once.
+        np.testing.assert_array_equal(outer.gradient(slopes, x), 2 * shift(ones)[:, ::-1])

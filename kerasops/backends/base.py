@@ -99,6 +99,9 @@ class Backend:
         """Its gradient is one concatenation, where each slice's would be as large as the tensor."""
         return keras.ops.split(tensor, np.cumsum(sizes[:-1]).tolist(), axis)
 
+    def concatenate(self, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return keras.ops.concatenate(tensors, axis)
+
     def squeeze(self, tensor: Tensor, axis: int) -> Tensor:
         """Keeps 64-bit types, as `reshape` does."""
         return keras.ops.squeeze(tensor, axis)

@@ -165,6 +165,17 @@ class TensorFlowBackend(base.Backend):
     def split(self, tensor: Tensor, sizes: Sequence[int], axis: int) -> Sequence[Tensor]:
         return tf.split(tensor, sizes, axis)  # Keras's hides the sizes from shape inference.
 
+    def concatenate(self, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+        if not tf.executing_eagerly():
+            return super().concatenate(tensors, axis)
+        with internals.stop_recording():  # Recording it leaks about 150 bytes.
+            whole = tf.concat(tensors, axis)
+        sizes = [x.shape[axis] for x in tensors]
+        internals.record_operation(
+            "KerasopsConcat", [whole], list(tensors), lambda slopes: tf.split(slopes, sizes, axis)
+        )
+        return whole
+
     def take_along_axis(self, tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
         if not is_in_xla():
             return super().take_along_axis(tensor, indices, axis)

@@ -135,12 +135,12 @@ def _down_groups(x: Tensor, length: int) -> Tensor:
     if length <= _GROUP:
         return ops.stack(list(accumulate(ops.unstack(x, length), _larger)))
     if missing := -length % _GROUP:
-        return _down_groups(ops.concatenate([x, x[:missing]]), length + missing)[:length]
+        return _down_groups(backend.concatenate([x, x[:missing]]), length + missing)[:length]
     shape, groups = ops.shape(x), length // _GROUP
     grouped = ops.reshape(x, [groups, _GROUP, *shape[1:]])
     *rows, maxima = accumulate(ops.unstack(grouped, _GROUP, 1), _larger)
     maxima = _down_groups(maxima, groups)
-    before = ops.concatenate([rows[0][:1], maxima[:-1]])
+    before = backend.concatenate([rows[0][:1], maxima[:-1]])
     return ops.reshape(ops.stack([*[_larger(before, row) for row in rows], maxima], 1), shape)
 
 
@@ -174,7 +174,7 @@ def _unrolled(x: Tensor, axis: int) -> Tensor:
     for power in range(_ROUNDS):
         distance = 1 << power
         reached = _larger(part(x, axis, None, -distance), part(x, axis, distance, None))
-        x = ops.concatenate([part(x, axis, None, distance), reached], axis)
+        x = backend.concatenate([part(x, axis, None, distance), reached], axis)
     return x
 
 

@@ -190,10 +190,10 @@ class _ShiftOp:
             outside = ops.zeros_like(group[:, :1])
             if channels == self.past:
                 outside = outside if before is None else part(before, axis, *channels)
-                pieces[index] = ops.concatenate([outside, group[:, :-1]], 1)
+                pieces[index] = backend.concatenate([outside, group[:, :-1]], 1)
             else:
-                pieces[index] = ops.concatenate([group[:, 1:], outside], 1)
-        return ops.concatenate(pieces, axis)
+                pieces[index] = backend.concatenate([group[:, 1:], outside], 1)
+        return backend.concatenate(pieces, axis)
 
     def forward(self, inputs: Tensors, needed: Collection[str]) -> tuple[Tensor, Tensors]:
         return self._launch(inputs, self.past, self.future), {}
