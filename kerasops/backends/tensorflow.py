@@ -76,10 +76,9 @@ class _Route:
         self.attributes: dict[str, Any] = {"given": given, "wanted": wanted}
         for name, integer in signature.integer_options.items():
             self.attributes[name] = int(options[name]) if integer else float(options[name])
-        shared = {signature.inputs[name].type: dtype for name, dtype in types.items()}
-        declared = [signature.outputs[name].type for name in self.outputs]
         self.input_types = [types[name] for name in self.inputs]
-        self.output_types = [tf.as_dtype(shared.get(each, each)) for each in declared]
+        named = {name: dtype.name for name, dtype in types.items()}
+        self.output_types = list(map(tf.as_dtype, signature.output_types(named, self.outputs)))
 
     @functools.cached_property
     def eager_op(self) -> Callable[[list[Tensor]], list[Tensor]]:

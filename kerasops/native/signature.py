@@ -63,12 +63,17 @@ class Signature:
                 at += width
         return found
 
+    def output_types(self, inputs: Mapping[str, str], outputs: Iterable[str]) -> list[str]:
+        """From the inputs' types."""
+        shared = {self.inputs[name].type: dtype for name, dtype in inputs.items()}
+        return [shared.get(self.outputs[name].type, self.outputs[name].type) for name in outputs]
+
     def infer(
-        self, inputs: Mapping[str, tuple[str, Shape]], outputs: Iterable[str], axis: int
+        self, inputs: Mapping[str, tuple[str, Shape]], outputs: Sequence[str], axis: int
     ) -> list[tuple[str, Shape]]:
         """The outputs' types and shapes, from the inputs'. The kernel checks that those agree."""
         axes = self.axes({name: len(shape) for name, (_, shape) in inputs.items()}, axis)
-        types = {self.inputs[name].type: dtype for name, (dtype, _) in inputs.items()}
+        types = self.output_types({name: dtype for name, (dtype, _) in inputs.items()}, outputs)
 
         def sizes(dim: Dim) -> Shape:
             if not dim.name:
@@ -78,8 +83,8 @@ class Signature:
             return whole if dim.number == 1 else [(n + dim.number - 1) // dim.number for n in whole]
 
         return [
-            (types.get(spec.type, spec.type), [n for dim in spec.dims for n in sizes(dim)])
-            for spec in (self.outputs[name] for name in outputs)
+            (dtype, [n for dim in self.outputs[name].dims for n in sizes(dim)])
+            for name, dtype in zip(outputs, types, strict=True)
         ]
 
     def splits(
