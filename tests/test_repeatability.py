@@ -51,9 +51,6 @@ def test_same_bits_on_every_run_and_thread(op, interface, pytestconfig):
 
     if not harness.ON_KERNELS and harness.BACKEND == "jax":
         pytest.skip("A compiled fallback runs none of our code.")
-    eager_on_gpu = (harness.BACKEND, interface) == ("tensorflow", "eager") and harness.ON_KERNELS
-    if eager_on_gpu and op == "linear_cross_entropy":
-        pytest.skip("The gradient of TensorFlow's own reshape races there: see docs/limits.md.")
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
