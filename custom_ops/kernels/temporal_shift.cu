@@ -122,9 +122,7 @@ void launch_runs(const Args& args, const Shift& shift, const void* before) {
          args.data<Word>("x"), static_cast<const Word*>(before), args.data<Word>("y"), shift);
 }
 
-void launch_shift(const Args& args) {
-  const int64_t clip_frames = args.size("t"), frames = args.size("N") * clip_frames;
-  const void* before = args.optional<void>("before");
+void launch_shift(const Args& args, int64_t frames, int64_t clip_frames, const void* before) {
   int64_t channel_units;
   dispatch_float(args, "x",
                  [&]<class T>() { channel_units = args.size("I") * (sizeof(T) / sizeof(Unit)); });
@@ -151,10 +149,29 @@ void launch_shift(const Args& args) {
 }
 
 // `before` is the frame that precedes each clip, in place of zeros.
-const Registration kernel("temporal_shift",
-                          "x:T[N,t,*O,c,*I] before:T[N,1,*O,c,*I]? -> y:T[N,t,*O,c,*I] | axis:int"
-                          " past_begin:int past_end:int future_begin:int future_end:int",
-                          launch_shift);
+void on_clips(const Args& args) {
+  launch_shift(args, args.size("N") * args.size("t"), args.size("t"),
+               args.optional<void>("before"));
+}
+
+void on_frames(const Args& args) {
+  const int64_t frames = args.size("n"), segments = args.option("segments");
+  if (segments < 1 || frames % segments) {
+    throw std::invalid_argument(
+        "`num_segments` must divide the number of frames. Received: " + std::to_string(frames) +
+        " frames and num_segments=" + std::to_string(segments) + ". Pass whole clips.");
+  }
+  launch_shift(args, frames, segments, nullptr);
+}
+
+const std::string kOptions =
+    " | axis:int past_begin:int past_end:int future_begin:int future_end:int";
+const Registration clips("temporal_shift",
+                         "x:T[N,t,*O,c,*I] before:T[N,1,*O,c,*I]? -> y:T[N,t,*O,c,*I]" + kOptions,
+                         on_clips);
+const Registration frames("temporal_shift_frames",
+                          "x:T[n,*O,c,*I] -> y:T[n,*O,c,*I]" + kOptions + " segments:int",
+                          on_frames);
 
 }  // namespace
 }  // namespace kerasops

@@ -152,9 +152,14 @@ class TensorFlowBackend(base.Backend):
         return shape
 
     def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
-        if tf.executing_eagerly() and all(isinstance(size, int) for size in shape):
-            return tf.reshape(tensor, _shape_tensor(*shape))
-        return super().reshape(tensor, shape)
+        if not (tf.executing_eagerly() and all(isinstance(size, int) for size in shape)):
+            return super().reshape(tensor, shape)
+        original = tuple(tensor.shape)
+        return _with_gradient(
+            lambda: tf.reshape(tensor, _shape_tensor(*shape)),
+            [tensor],
+            lambda upstream: [self.reshape(upstream, original)],
+        )
 
     def confirm_shape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
         # XLA would drop an assertion, and a reshape compares only the number of elements.
@@ -167,13 +172,12 @@ class TensorFlowBackend(base.Backend):
     def concatenate(self, tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
         if not tf.executing_eagerly():
             return super().concatenate(tensors, axis)
-        with internals.stop_recording():  # Recording it leaks about 150 bytes.
-            whole = tf.concat(tensors, axis)
         sizes = [x.shape[axis] for x in tensors]
-        internals.record_operation(
-            "KerasopsConcat", [whole], list(tensors), lambda slopes: tf.split(slopes, sizes, axis)
+        return _with_gradient(  # TensorFlow's own record of it leaks about 150 bytes.
+            lambda: tf.concat(tensors, axis),
+            list(tensors),
+            lambda upstream: tf.split(upstream, sizes, axis),
         )
-        return whole
 
     def take_along_axis(self, tensor: Tensor, indices: Tensor, axis: int) -> Tensor:
         if not is_in_xla():
@@ -385,23 +389,42 @@ class _ChosenByXla:
         return {name: chosen(name, gradient) for name, gradient in gradients.items()}
 
 
-def _apply_eagerly(op: Op, inputs: Tensors) -> Tensor:
-    """`tf.custom_gradient` would do, at several times the cost of a launch."""
-    needed = [name for name, tensor in inputs.items() if internals.tape_watches([tensor])]
+def _with_gradient(
+    forward: Callable[[], Tensor], inputs: list[Tensor], backward: Callable[[Tensor], list[Tensor]]
+) -> Tensor:
+    """An eager op whose gradient takes its turn among threads.
+
+    `tf.custom_gradient` would do, at several times the cost of a launch.
+    """
+
+    def in_turn(upstream: Tensor) -> list[Tensor]:
+        with _one_thread_at_a_time():
+            return backward(tf.convert_to_tensor(upstream))
+
     with internals.stop_recording():
-        output, saved = op.forward(inputs, needed)
+        output = forward()
+    internals.record_operation("Kerasops", [output], inputs, in_turn)
+    return output
+
+
+def _apply_eagerly(op: Op, inputs: Tensors) -> Tensor:
+    needed = [name for name, tensor in inputs.items() if internals.tape_watches([tensor])]
     names = list(inputs)
+    saved: Tensors = {}
+
+    def forward() -> Tensor:
+        output, kept = op.forward(inputs, needed)
+        saved.update(kept)
+        return output
 
     def backward(upstream: Tensor) -> list[Tensor]:
-        upstream = tf.convert_to_tensor(upstream)
         reusable = base.take_reusable(saved)
         if not tf.executing_eagerly():
             reusable = {}  # As in a Jacobian, which runs this pass many times.
         gradients = op.backward(saved | reusable, upstream, needed)
         return [gradients.get(name) for name in names]
 
-    internals.record_operation("Kerasops", [output], list(inputs.values()), backward)
-    return output
+    return _with_gradient(forward, list(inputs.values()), backward)
 
 
 def _without_derivative(gradients: Tensors, sources: list[Tensor]) -> Tensors:

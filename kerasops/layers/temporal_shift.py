@@ -96,7 +96,6 @@ class TemporalShift(keras.layers.Layer):
 
     def _continue_stream(self, x: Tensor) -> Tensor:
         shape, expected = backend.shape(x), tuple(self.last_frame.shape)
-        self.shift.plan(shape)
         if not arguments.shapes_agree(self._state_shape(shape), expected):
             raise ValueError(
                 f"This stateful shift was built for {expected[0]} streams with frames of shape "
@@ -104,12 +103,13 @@ class TemporalShift(keras.layers.Layer):
             )
         before = arguments.as_type(backend.convert(self.last_frame, x), backend.dtype(x))
         y = self.shift.apply(x, before)
-        frames = ops.concatenate([before, self.shift.as_clips(x)[:, -1:]], 1)  # `x` may be empty.
+        clips = self.shift.plan(shape).as_clips(x)
+        frames = backend.concatenate([before, clips[:, -1:]], 1)  # `x` may be empty.
         self.last_frame.assign(ops.stop_gradient(frames[:, -1:]))
         return y
 
     def _state_shape(self, shape: Shape) -> tuple[int | None, ...]:
-        clips, _, *frame = self.shift.clips_shape(shape)
+        clips, _, *frame = self.shift.plan(shape).clips_shape(shape)
         return (clips, 1, *frame)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

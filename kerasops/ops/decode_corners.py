@@ -96,7 +96,7 @@ def decode_corners(
     paired &= (score > min_score) & (other_score > min_score) & ops.all(end > start, -1)
     scores, pairs = _best(ops.reshape(select(paired, scores, 0), (-1, max_corners**2)), max_boxes)
     starts, ends = pairs // max_corners, pairs % max_corners
-    boxes = ops.concatenate([_pick(points[:, :, 0], starts), _pick(points[:, :, 1], ends)], -1)
+    boxes = backend.concatenate([_pick(points[:, :, 0], starts), _pick(points[:, :, 1], ends)], -1)
     labels = _pick(corners.labels[:, :, :1], starts)
 
     scores, order = _best(select(_survivors(boxes, labels, max_overlap), scores, 0), max_boxes)

@@ -1,7 +1,7 @@
 """Temporal shift: some channels of each frame come from the frame before it or after it."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import keras
@@ -79,26 +79,15 @@ class Shift:
     def apply(self, x: Any, before: Tensor = None) -> Tensor:
         """`before`, of shape `(N, 1, ...)`, is the frame that precedes each clip."""
         x = arguments.float_tensor(x)
-        op, inputs = self.plan(backend.shape(x)), {"x": self.as_clips(x)}
+        op, inputs = self.plan(backend.shape(x)), {"x": x}
         if before is not None:
             inputs["before"] = ops.stop_gradient(arguments.as_type(before, backend.dtype(x)))
         if self.data_format == "channels_last" and _compiler_may_choose():
             op.source = ""  # It merges this layout's fallback into its neighbours, and wins.
-        y = dispatch.run_keyed((op.axis, op.past, op.future), op, inputs)
-        return y if inputs["x"] is x else _reshaped(y, backend.shape(x)[:1], 2)
-
-    def as_clips(self, x: Tensor) -> Tensor:
-        frames = len(x.shape) == _FRAMES_RANK
-        return _reshaped(x, self.clips_shape(backend.shape(x))[:2], 1) if frames else x
-
-    def clips_shape(self, shape: Shape) -> Shape:
-        if len(shape) != _FRAMES_RANK or self.num_segments is None:
-            return shape
-        clips = None if shape[0] is None else shape[0] // self.num_segments
-        return (clips, self.num_segments, *shape[1:])
+        return dispatch.run_keyed((op.axis, op.past, op.future, op.segments), op, inputs)
 
     def plan(self, shape: Shape) -> "_ShiftOp":
-        """Checks the input's shape, and returns the op for it as clips."""
+        """Checks the input's shape, and returns the op for it."""
         self._check_time(shape)
         frames = len(shape) == _FRAMES_RANK
         axis = len(shape) - 1 if self.data_format == "channels_last" else 2 - frames
@@ -117,7 +106,7 @@ class Shift:
                 f"{axis} of shape {tuple(shape)}. Raise the ratio, or check `data_format`, which "
                 f"is {self.data_format!r}."
             )
-        return _ShiftOp(axis + frames, past, future)
+        return _ShiftOp(axis + frames, past, future, self.num_segments if frames else None)
 
     def _check_time(self, shape: Shape) -> None:
         segments = self.num_segments
@@ -174,10 +163,27 @@ def _groups(
 class _ShiftOp:
     source = "temporal_shift"
 
-    def __init__(self, axis: int, past: Channels, future: Channels) -> None:
-        self.axis, self.past, self.future = axis, past, future
+    def __init__(self, axis: int, past: Channels, future: Channels, segments: int | None) -> None:
+        """`axis` is that of the channels in clips. With `segments`, the input is frames."""
+        self.axis, self.past, self.future, self.segments = axis, past, future, segments
+
+    def clips_shape(self, shape: Shape) -> Shape:
+        if self.segments is None:
+            return shape
+        clips = None if shape[0] is None else shape[0] // self.segments
+        return (clips, self.segments, *shape[1:])
+
+    def as_clips(self, x: Tensor) -> Tensor:
+        return _reshaped(x, self.clips_shape(backend.shape(x))[:2], 1) if self.segments else x
+
+    def _on_clips(self, shift: Callable[[Tensors], Tensor], inputs: Tensors) -> Tensor:
+        y = shift({**inputs, "x": self.as_clips(inputs["x"])})
+        return _reshaped(y, backend.shape(inputs["x"])[:1], 2) if self.segments else y
 
     def fallback(self, inputs: Tensors) -> Tensor:
+        return self._on_clips(self._in_keras, inputs)
+
+    def _in_keras(self, inputs: Tensors) -> Tensor:
         x, before, axis = inputs["x"], inputs.get("before"), self.axis
         if 0 in backend.shape(x) or self.past[1] == self.future[1] == 0:
             return x * 1
@@ -209,4 +215,11 @@ class _ShiftOp:
             "future_begin": future[0],
             "future_end": future[1],
         }
-        return backend.launch("temporal_shift", inputs, ["y"], options)["y"]
+        # Uncompiled, two reshapes cost the host as much as the launch. A compiler needs the
+        # clips' axis to shard the work.
+        if self.segments and "before" not in inputs and not backend.fuses():
+            options.update(axis=self.axis - 1, segments=self.segments)
+            return backend.launch("temporal_shift_frames", inputs, ["y"], options)["y"]
+        return self._on_clips(
+            lambda clips: backend.launch("temporal_shift", clips, ["y"], options)["y"], inputs
+        )
