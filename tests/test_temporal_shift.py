@@ -61,9 +61,9 @@ def test_compiles_with_dynamic_sizes():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
-def test_auto_leaves_channels_last_to_the_compiler(data_format):
+def test_auto_leaves_the_shift_to_the_compiler(data_format):
     x, first = floats(np.random.default_rng(0), (2, 3, 4, 2, 4)), data_format == "channels_first"
-    with kerasops.kernel_mode("auto"), harness.expect_launches(first):
+    with kerasops.kernel_mode("auto"), harness.expect_launches(False):
         y = harness.evaluate(
             lambda x: kerasops.ops.temporal_shift(x, data_format=data_format),
             {"x": x},

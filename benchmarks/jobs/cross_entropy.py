@@ -33,15 +33,18 @@ def job(
         )
     elif axis == -1 or ignore_class is None:  # Keras ignores a class only on the last axis.
         peers["Keras"] = lambda logits, labels: stock(labels, logits)
+    upstream = None if ours.reduction else Input(rows)
     return Job(
         " ".join(["cross-entropy", dtype, sized(shape, axis), *options]),
         inputs,
         ("logits",),
-        2 * inputs["logits"].bytes + inputs["labels"].bytes,
+        2 * inputs["logits"].bytes
+        + inputs["labels"].bytes
+        + (2 * upstream.bytes if upstream else 0),
         target,
         lambda logits, labels: ours(labels, logits),
         peers if options.keys() <= {"ignore_class", "label_smoothing"} else {},
-        upstream=None if ours.reduction else Input(rows),
+        upstream=upstream,
     )
 
 

@@ -54,6 +54,8 @@ MORE_JOBS = [
     job((16384, 8192), "bfloat16", 1.5),
     job((16384, 8191), "float32", 1.21, weighted=True),
     job((16777216, 3), "bfloat16", 1.5, weighted=True),
+    job((8388608, 13), "bfloat16", 1.5, weighted=True),
+    job((16777216, 8), "bfloat16", 1.5, weighted=True).for_inference(),
     job((2**26,), "float32", 1.5),
     job((2**26,), "float32", 1.5, weighted=True),
     job((3, 2**25 + 1), "float32", 1.5),

@@ -82,8 +82,8 @@ class Shift:
         op, inputs = self.plan(backend.shape(x)), {"x": x}
         if before is not None:
             inputs["before"] = ops.stop_gradient(arguments.as_type(before, backend.dtype(x)))
-        if self.data_format == "channels_last" and _compiler_may_choose():
-            op.source = ""  # It merges this layout's fallback into its neighbours, and wins.
+        if _compiler_may_choose():
+            op.source = ""  # It merges the fallback into its neighbours, and wins.
         return dispatch.run_keyed((op.axis, op.past, op.future, op.segments), op, inputs)
 
     def plan(self, shape: Shape) -> "_ShiftOp":

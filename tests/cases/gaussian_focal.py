@@ -69,6 +69,7 @@ CASES = [
     *[case(shape, "bfloat16", filled=0.003, upstream=3.0, mask=1) for shape in SPARSE_SHAPES],
     *[case((4, 40, 40, 5), t, t, 0.01, alpha=1.5, beta=2.5, upstream=8.0) for t in TYPES],
     case((4, 40, 40, 5), weights=3, reduction=None),
+    *[case((4, 20, 20, n), "bfloat16", filled=0.003, weights=2, mask=3) for n in (11, 16)],
     case((2, 9, 7, 3), "float16", "float16", alpha=1.5, beta=2.5, reduction=None),
     case((2, 9, 7, 3), alpha=0.0, beta=0.0),
     case((2, 9, 7, 3), filled=0.0),

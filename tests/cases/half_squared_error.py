@@ -94,6 +94,10 @@ CASES = [
     *[case((700, 9, 5), "bfloat16", mask=2, axis=a, weights=w) for a, w in [(-1, 2), (1, 1)]],
     case((300, 4, 3), "bfloat16", axis=1, weights=2, mask=3, reduction=None),
     *[case((7, 9001), dtype, weights=1, mask=1, upstream=3.0) for dtype in TYPES],
+    # Runs that weigh the same: of one pack, of several, and ending within a pack.
+    *[case((900, n), t, weights=1, mask=1) for n in (8, 13, 100) for t in ("float32", "bfloat16")],
+    *[case((30, 40, n), "float16", weights=1, mask=2, upstream=3.0) for n in (9, 16)],
+    case((30, 40, 11), axis=-1, weights=1, mask=2, reduction=None),
     case((5, 3, 4099), "bfloat16", axis=-1, weights=1, mask=2),
     case((3, 40_001, 3), mask=2, axis=1, reduction=None),
     case((2, 21, 5000), "float16", axis=1, weights=2, reduction=None),

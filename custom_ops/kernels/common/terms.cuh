@@ -117,8 +117,9 @@ __device__ float finish(const Op& op, const Reduction& reduction, Span span, con
 
 // How the terms' weights differ. Each kind takes more instructions and registers than the last.
 enum class Weights {
-  kNone,  // There are no weights or masks, and all terms have one upstream gradient.
-  kRuns,  // Runs of `run` terms weigh the same, and a tile meets at most two.
+  kNone,   // There are no weights or masks, and all terms have one upstream gradient.
+  kRuns,   // Runs of `run` terms weigh the same, and a tile meets at most two.
+  kPacks,  // The same, but only a pack meets at most two. `terms.mask` may be present.
   kAny,
 };
 
@@ -128,8 +129,8 @@ constexpr int kLeastBlocks = kWeights == Weights::kAny ? (Op::kWidth > 4 ? 4 : 5
                              : kWeights == Weights::kRuns && Op::kDepth > 1 && Op::kWidth > 4 ? 4
                                                                                               : 0;
 
-// `kAny` takes the registers that more packs would need.
-template <class Op, Weights kWeights, int kDepth = kWeights == Weights::kAny ? 1 : Op::kDepth>
+// Weighing each pack takes the registers that more packs would need.
+template <class Op, Weights kWeights, int kDepth = kWeights >= Weights::kPacks ? 1 : Op::kDepth>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks<Op, kWeights>)
     each_term(Op op, Reduction reduction, Terms terms, Divisor run, bool aligned) {
   if (reduction.idle()) return;
@@ -148,10 +149,18 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<Op, kWeights>)
       } else {
         RowWeight early{1, slope}, late = early;
         int boundary = 0;
-        if constexpr (kWeights == kRuns) {
-          early = reduction.weigh(terms.length.quotient(tile));
-          late = reduction.weigh(terms.length.quotient(end - 1));
-          boundary = max(run.quotient(end - 1) * run - span.first, int64_t(0));
+        if constexpr (kWeights != kNone) {
+          constexpr bool kByTile = kWeights == kRuns;
+          auto weight_of = [&](int64_t term) {
+            const bool masked = !kByTile && !terms.mask.get(term, true);
+            return reduction.weigh(terms.length.quotient(term), masked);
+          };
+          const int64_t last = (kByTile ? end : span.first + span.count) - 1;
+          early = late = weight_of(last);
+          if (kByTile || run % N) {
+            early = weight_of(kByTile ? tile : span.first);
+            boundary = max(run.quotient(last) * run - span.first, int64_t(0));
+          }
         }
 #pragma unroll
         for (int k = 0; k < N; ++k) weights[k] = k < boundary ? early : late;
@@ -183,16 +192,23 @@ template <class Op>
 int64_t launch_terms(const Args& args, const Op& op, const Reduction& reduction, const Terms& terms,
                      bool aligned, int64_t max_blocks = kMaxPartials) {
   constexpr int kTile = terms::kThreads * Op::kWidth * Op::kDepth;
-  const int64_t blocks =
-      std::min({ceil_div(terms.count, kTile), reduction.max_blocks(), max_blocks});
+  // A block that weighs each pack takes many tiles, to repay its start and its sum.
+  constexpr int kWeighingBlocksPerSM = 32;
   const int64_t run =
-      terms.inner == 1 && !terms.mask.present() ? reduction.run() * terms.length : 1;
+      terms.inner == 1 ? std::min(reduction.run() * terms.length, terms.mask.run(terms.count)) : 1;
   const bool plain = !reduction.weights.present() && !reduction.mask.present() &&
                      !terms.mask.present() && reduction.uniform();
+  const bool by_tile = run >= kTile && !terms.mask.present();
+  if (!plain && !by_tile) {
+    max_blocks = std::min<int64_t>(max_blocks, kWeighingBlocksPerSM * multiprocessors());
+  }
+  const int64_t blocks =
+      std::min({ceil_div(terms.count, kTile), reduction.max_blocks(), max_blocks});
   using enum terms::Weights;
-  const auto kernel = plain          ? terms::each_term<Op, kNone>
-                      : run >= kTile ? terms::each_term<Op, kRuns>
-                                     : terms::each_term<Op, kAny>;
+  const auto kernel = plain               ? terms::each_term<Op, kNone>
+                      : by_tile           ? terms::each_term<Op, kRuns>
+                      : run >= Op::kWidth ? terms::each_term<Op, kPacks>
+                                          : terms::each_term<Op, kAny>;
   launch(args, kernel, {blocks, terms::kThreads}, op, reduction, terms, run,
          aligned && pack_aligned(reduction.losses));
   return blocks;
