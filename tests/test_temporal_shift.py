@@ -72,6 +72,29 @@ def test_auto_leaves_the_shift_to_the_compiler(data_format):
     np.testing.assert_array_equal(y, oracle(x, [-1, 1], channels_first=first)[0])
 
 
+@pytest.mark.gpu
+def test_auto_calls_the_kernel_where_nothing_compiles():
+    x = floats(np.random.default_rng(0), (2, 3, 4))
+    with kerasops.kernel_mode("auto"), harness.expect_launches():
+        y = harness.evaluate(kerasops.ops.temporal_shift, {"x": x}, "eager")
+    np.testing.assert_array_equal(y, oracle(x, [-1, 1])[0])
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize("way", ["eager", "stateful", "compile"])
+def test_shifted_frames_may_be_changed_in_place(way):
+    layer = TemporalShift(num_segments=2, causal=True, stateful=way == "stateful")
+    x = floats(np.random.default_rng(0), (4, 1, 1, 4))
+    layer.build(x.shape)
+    with harness.expect_launches():
+        y, found = harness.differentiate(
+            lambda x: layer.call(x).mul_(2), {"x": x}, ["x"], x, way.replace("stateful", "eager")
+        )
+    expected, gradients = oracle(x, [-1], 2)
+    np.testing.assert_array_equal(y, 2 * expected)
+    np.testing.assert_array_equal(found["x"], 2 * gradients(x)["x"])
+
+
 def test_options_are_attributes():
     layer = TemporalShift(0.125, 8, "tsm")
     assert (layer.shift_ratio, layer.num_segments, layer.convention) == (0.125, 8, "tsm")

@@ -131,8 +131,12 @@ class Backend:
         return function
 
     def fuses(self) -> bool:
-        """Whether a compiler will merge the elementwise ops that are called here."""
+        """Whether a compiler may merge the elementwise ops that are called here."""
         return False
+
+    def fuses_ops_on(self, tensor: Tensor) -> bool:
+        """`fuses`, unless the tensor shows that this call is not being compiled."""
+        return self.fuses()
 
     def note_trace(self) -> None:
         """Records that the step being traced, if any, depends on the settings."""

@@ -161,6 +161,9 @@ class JaxBackend(base.Backend):
     def fuses(self) -> bool:
         return True
 
+    def fuses_ops_on(self, tensor: Tensor) -> bool:
+        return _is_traced(tensor)
+
     def outdate_traces(self) -> None:
         # JAX 0.9 has no public way to set it for all threads.
         _settings_in_jit_key._obj.set_global(dataclasses.astuple(settings.current))

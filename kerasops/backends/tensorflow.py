@@ -154,6 +154,7 @@ class TensorFlowBackend(base.Backend):
     def reshape(self, tensor: Tensor, shape: Sequence[Any]) -> Tensor:
         if not (tf.executing_eagerly() and all(isinstance(size, int) for size in shape)):
             return super().reshape(tensor, shape)
+        tensor = self.convert(tensor)
         original = tuple(tensor.shape)
         return _with_gradient(
             lambda: tf.reshape(tensor, _shape_tensor(*shape)),

@@ -76,11 +76,19 @@ class TemporalShift(keras.layers.Layer):
         self.last_frame = self.add_weight(shape, "zeros", trainable=False, name="last_frame")
 
     def call(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
+        y, last_frame = self._shifted(inputs, mask)
+        if self.stateful:  # Not within the entry point, as a replica may wait here for the others.
+            self.last_frame.assign(last_frame)
+        return y
+
+    @backend.entry_point
+    def _shifted(self, inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The result and, for a stream, its last frame."""
         x = float_input(self, inputs)
         if mask is not None:
             mask = arguments.as_type(backend.convert(mask, x), "bool")
             x = select(mask[(..., *[None] * (len(x.shape) - len(mask.shape)))], x, 0)
-        return self._continue_stream(x) if self.stateful else self.shift.apply(x)
+        return self._continue_stream(x) if self.stateful else (self.shift.apply(x), None)
 
     def reset_state(self) -> None:
         """Starts a new stream: the next call's first frame has zeros before it."""
@@ -94,7 +102,7 @@ class TemporalShift(keras.layers.Layer):
         else:
             self.reset_state()
 
-    def _continue_stream(self, x: Tensor) -> Tensor:
+    def _continue_stream(self, x: Tensor) -> tuple[Tensor, Tensor]:
         shape, expected = backend.shape(x), tuple(self.last_frame.shape)
         if not arguments.shapes_agree(self._state_shape(shape), expected):
             raise ValueError(
@@ -105,8 +113,7 @@ class TemporalShift(keras.layers.Layer):
         y = self.shift.apply(x, before)
         clips = self.shift.plan(shape).as_clips(x)
         frames = backend.concatenate([before, clips[:, -1:]], 1)  # `x` may be empty.
-        self.last_frame.assign(ops.stop_gradient(frames[:, -1:]))
-        return y
+        return y, ops.stop_gradient(frames[:, -1:])
 
     def _state_shape(self, shape: Shape) -> tuple[int | None, ...]:
         clips, _, *frame = self.shift.plan(shape).clips_shape(shape)

@@ -82,9 +82,10 @@ class Shift:
         op, inputs = self.plan(backend.shape(x)), {"x": x}
         if before is not None:
             inputs["before"] = ops.stop_gradient(arguments.as_type(before, backend.dtype(x)))
-        if _compiler_may_choose():
-            op.source = ""  # It merges the fallback into its neighbours, and wins.
-        return dispatch.run_keyed((op.axis, op.past, op.future, op.segments), op, inputs)
+        # A compiler drops the reshapes, and needs the clips' axis to shard the work.
+        if op.segments and (before is not None or backend.fuses()):
+            return op.on_clips(_ShiftOp(op.axis, op.past, op.future, None).run, inputs)
+        return op.run(inputs)
 
     def plan(self, shape: Shape) -> "_ShiftOp":
         """Checks the input's shape, and returns the op for it."""
@@ -134,11 +135,6 @@ class Shift:
             )
 
 
-def _compiler_may_choose() -> bool:
-    backend.note_trace()
-    return backend.fuses() and settings.current.mode == "auto"
-
-
 def _reshaped(x: Tensor, leading: Shape, frame_axis: int) -> Tensor:
     """With other axes before the frame's. Exporters cope with -1 better than with arithmetic."""
     frame = backend.shape(x)[frame_axis:]
@@ -176,12 +172,18 @@ class _ShiftOp:
     def as_clips(self, x: Tensor) -> Tensor:
         return _reshaped(x, self.clips_shape(backend.shape(x))[:2], 1) if self.segments else x
 
-    def _on_clips(self, shift: Callable[[Tensors], Tensor], inputs: Tensors) -> Tensor:
+    def on_clips(self, shift: Callable[[Tensors], Tensor], inputs: Tensors) -> Tensor:
         y = shift({**inputs, "x": self.as_clips(inputs["x"])})
         return _reshaped(y, backend.shape(inputs["x"])[:1], 2) if self.segments else y
 
+    def run(self, inputs: Tensors) -> Tensor:
+        backend.note_trace()
+        if settings.current.mode == "auto" and backend.fuses_ops_on(inputs["x"]):
+            self.source = ""  # The compiler merges the fallback into its neighbours, and wins.
+        return dispatch.run_keyed((self.axis, self.past, self.future, self.segments), self, inputs)
+
     def fallback(self, inputs: Tensors) -> Tensor:
-        return self._on_clips(self._in_keras, inputs)
+        return self.on_clips(self._in_keras, inputs)
 
     def _in_keras(self, inputs: Tensors) -> Tensor:
         x, before, axis = inputs["x"], inputs.get("before"), self.axis
@@ -215,11 +217,8 @@ class _ShiftOp:
             "future_begin": future[0],
             "future_end": future[1],
         }
-        # Uncompiled, two reshapes cost the host as much as the launch. A compiler needs the
-        # clips' axis to shard the work.
-        if self.segments and "before" not in inputs and not backend.fuses():
+        kernel = "temporal_shift"
+        if self.segments:  # Two reshapes would cost the host as much as the launch.
+            kernel = "temporal_shift_frames"
             options.update(axis=self.axis - 1, segments=self.segments)
-            return backend.launch("temporal_shift_frames", inputs, ["y"], options)["y"]
-        return self._on_clips(
-            lambda clips: backend.launch("temporal_shift", clips, ["y"], options)["y"], inputs
-        )
+        return backend.launch(kernel, inputs, ["y"], options)["y"]

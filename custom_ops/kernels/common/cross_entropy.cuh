@@ -102,7 +102,7 @@ struct CrossEntropy : RowOp<T, U> {
   __device__ void cap(Chunk<N>& chunk) const {
     if (!capped()) [[likely]]
       return;
-    // Under half of `tanhf`'s instructions, for an error of 4e-7 times the cap.
+    // Under half of `tanhf`'s instructions, for an error of about 5e-7 times the cap.
     constexpr float kLargestCap = 64;
     if (kNarrow && N % 4 == 0 && options.softcap <= kLargestCap) {
       // |tanh(u)| = 2 / (1 + exp(-2|u|)) - 1. Four elements share a reciprocal, which is slow.
