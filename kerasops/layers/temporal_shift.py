@@ -64,10 +64,10 @@ class TemporalShift(keras.layers.Layer):
         self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
-        self.shift.plan(input_shape)
+        op = self.shift.plan(input_shape)
         if not self.stateful:
             return
-        shape = self._state_shape(input_shape)
+        shape = _state_shape(op.clips_shape(input_shape))
         if None in shape:
             raise ValueError(
                 "A stateful shift needs fixed batch and frame sizes. Received: shape "
@@ -104,20 +104,16 @@ class TemporalShift(keras.layers.Layer):
 
     def _continue_stream(self, x: Tensor) -> tuple[Tensor, Tensor]:
         shape, expected = backend.shape(x), tuple(self.last_frame.shape)
-        if not arguments.shapes_agree(self._state_shape(shape), expected):
+        op = self.shift.plan(shape)
+        if not arguments.shapes_agree(_state_shape(op.clips_shape(shape)), expected):
             raise ValueError(
                 f"This stateful shift was built for {expected[0]} streams with frames of shape "
                 f"{expected[2:]}. Received: shape {shape}. Use another layer for other sizes."
             )
         before = arguments.as_type(backend.convert(self.last_frame, x), backend.dtype(x))
         y = self.shift.apply(x, before)
-        clips = self.shift.plan(shape).as_clips(x)
-        frames = backend.concatenate([before, clips[:, -1:]], 1)  # `x` may be empty.
+        frames = backend.concatenate([before, op.as_clips(x)[:, -1:]], 1)  # `x` may be empty.
         return y, ops.stop_gradient(frames[:, -1:])
-
-    def _state_shape(self, shape: Shape) -> tuple[int | None, ...]:
-        clips, _, *frame = self.shift.plan(shape).clips_shape(shape)
-        return (clips, 1, *frame)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self.shift.plan(input_shape)
@@ -125,3 +121,8 @@ class TemporalShift(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self.shift.get_config(), "stateful": self.stateful}
+
+
+def _state_shape(clips_shape: Shape) -> tuple[int | None, ...]:
+    clips, _, *frame = clips_shape
+    return (clips, 1, *frame)
