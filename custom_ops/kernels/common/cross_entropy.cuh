@@ -102,23 +102,17 @@ struct CrossEntropy : RowOp<T, U> {
   __device__ void cap(Chunk<N>& chunk) const {
     if (!capped()) [[likely]]
       return;
-    // Under half of `tanhf`'s instructions, for an error of about 5e-7 times the cap.
+    // Under half of `tanhf`'s instructions, for an error of 2e-7 times the cap.
     constexpr float kLargestCap = 64;
-    if (kNarrow && N % 4 == 0 && options.softcap <= kLargestCap) {
-      // |tanh(u)| = 2 / (1 + exp(-2|u|)) - 1. Four elements share a reciprocal, which is slow.
+    if (kNarrow && N % 2 == 0 && options.softcap <= kLargestCap) {
+      // |tanh(u)| = 2 / (1 + exp(-2|u|)) - 1. Two elements share a reciprocal, which is slow.
       const float rate = -2 * kLog2E * inverse_softcap, top = options.softcap;
 #pragma unroll
-      for (int end = 4; end <= N; end += 4) {
-        float* const x = chunk.x + end - 4;
-        float under[4];
-#pragma unroll
-        for (int k = 0; k < 4; ++k) under[k] = 1 + fast_exp2(fabsf(x[k]) * rate);
-        const float left = under[0] * under[1], right = under[2] * under[3];
-        const float shared = 2 * top * fast_reciprocal(left * right);
-#pragma unroll
-        for (int k = 0; k < 4; ++k) {
-          x[k] = copysignf(shared * (k < 2 ? right : left) * under[k ^ 1] - top, x[k]);
-        }
+      for (int k = 1; k < N; k += 2) {
+        float &x = chunk.x[k - 1], &y = chunk.x[k];
+        const float a = 1 + fast_exp2(fabsf(x) * rate), b = 1 + fast_exp2(fabsf(y) * rate);
+        const float shared = 2 * top * fast_reciprocal(a * b);
+        x = copysignf(shared * b - top, x), y = copysignf(shared * a - top, y);
       }
     } else {
 #pragma unroll
