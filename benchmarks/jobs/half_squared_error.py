@@ -5,7 +5,8 @@ import keras
 from keras import ops
 
 import kerasops
-from benchmarks.jobs import Input, Job
+from benchmarks.jobs import Input, Job, sized
+from kerasops.backends import internals
 
 
 def job(
@@ -48,6 +49,25 @@ def job(
     )
 
 
+def masked_job(shape: tuple[int, ...], dtype: str, target: float) -> Job:
+    """With a mask over all axes but the last, which thus reaches into each sample."""
+    values, mask = Input(shape, dtype), Input(shape[:-1], "bool", lambda u: u < 0.9)
+    ours = kerasops.losses.HalfSquaredError()
+
+    def masked(predictions: Any, targets: Any, mask: Any) -> Any:
+        internals.set_keras_mask(predictions, mask)
+        return ours(targets, predictions)
+
+    return Job(
+        f"squared-error {dtype} {sized(shape)} mask",
+        {"predictions": values, "targets": values, "mask": mask},
+        ("predictions",),
+        3 * values.bytes + mask.bytes,
+        target,
+        masked,
+    )
+
+
 JOBS = [job((16384, 8192), "float32", 1.10), job((256, 1000), "float32", None)]
 
 MORE_JOBS = [
@@ -56,6 +76,9 @@ MORE_JOBS = [
     job((16777216, 3), "bfloat16", 1.5, weighted=True),
     job((8388608, 13), "bfloat16", 1.5, weighted=True),
     job((16777216, 8), "bfloat16", 1.5, weighted=True).for_inference(),
+    masked_job((4096, 512, 100), "bfloat16", 1.5),
+    masked_job((4096, 512, 100), "bfloat16", 1.5).for_inference(),
+    masked_job((4096, 16384, 3), "bfloat16", 1.5),
     job((2**26,), "float32", 1.5),
     job((2**26,), "float32", 1.5, weighted=True),
     job((3, 2**25 + 1), "float32", 1.5),

@@ -1,15 +1,22 @@
 // The running maximum along an axis. Each pass reads and writes the tensor once, and one bit for
-// each element passes between them. The size regimes are those of common/scan.cuh.
+// each element passes between them. The size regimes are those of common/scan.cuh, and for lines of
+// one or two steps that of common/tiny_lines.cuh.
 #include "kernels/common/scan.cuh"
+#include "kernels/common/tiny_lines.cuh"
 
 namespace kerasops {
 namespace {
 
 template <template <class, int> class Scan, class T>
 void scan_axis(const Args& args, bool reverse, const char* input, const char* output) {
-  launch_scan<Scan>(args, scan_job<Scan>(args.size("O"), args.size("c"), args.size("I"), reverse,
-                                         args.data<T>(input), args.data<T>(output),
-                                         args.optional<uint8_t>("records")));
+  const auto job =
+      scan_job<Scan>(args.size("O"), args.size("c"), args.size("I"), reverse, args.data<T>(input),
+                     args.data<T>(output), args.optional<uint8_t>("records"));
+  if constexpr (!std::is_integral_v<T>) {  // Integers are too rare to repay the build time.
+    if (job.plan.length == 1) return launch_tiny_scan<Scan, 1>(args, job);
+    if (job.plan.length == 2) return launch_tiny_scan<Scan, 2>(args, job);
+  }
+  launch_scan<Scan>(args, job);
 }
 
 void forward(const Args& args) {

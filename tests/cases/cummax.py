@@ -67,11 +67,13 @@ REGIMES = [
     # Staged: several lines for each thread, in one piece, in padded slabs, and in windows.
     *[(700, 7, 7), (70, 127, 1), (500, 3, 2), (5, 43, 21), (90, 64, 3), (2, 5, 5003)],
     # The other lengths that a staged line's last segment may have.
-    *[(2000, 1, 1), (900, 2, 1), (50, 14, 5)],
+    *[(200, 9, 1), (90, 10, 1), (50, 14, 5)],
     # One line for each thread, in chunks: whole rows, windows, and parts.
     *[(3, 21, 259), (2, 900, 31), (2, 900, 257), (1, 5000, 67)],
     # Several threads for each line: whole slabs, padded ones, chunks, and parts.
     *[(23, 401, 1), (9, 448, 3), (2, 3001, 1), (2, 9001, 3), (1, 60_001, 3)],
+    # One or two steps. Integers stage these.
+    *[(4500, 2, 1), (4500, 1, 1), (3, 1, 1500), (1500, 2, 3), (3, 2, 1500)],
 ]
 # JAX has no 64-bit types by default, and Keras on torch no wide unsigned ones.
 WIDE_INTEGERS = {"jax": ["int32", "uint32"], "torch": ["int32", "int64"]}.get(
