@@ -50,6 +50,13 @@ def as_if_on_a_gpu(monkeypatch):
     monkeypatch.setattr(dispatch, "_warned", False)
 
 
+@pytest.fixture
+def unoptimised(monkeypatch, pytestconfig):
+    """Such kernels compile three times as fast. They have their own cache, so that none is run."""
+    monkeypatch.setenv("KERASOPS_CACHE", str(pytestconfig.cache.mkdir("unoptimised-kernels")))
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "--Ofast-compile=max -Xcompiler=-O0")
+
+
 def assert_trains_after_one_warning(message):
     model = keras.Sequential([keras.layers.Dense(4), kerasops.layers.Softmax()])
     model.compile("sgd", kerasops.losses.SoftmaxCrossEntropy())
@@ -62,7 +69,7 @@ def assert_trains_after_one_warning(message):
 
 
 @pytest.mark.parametrize("source", targets.kernel_sources(), ids=lambda source: source.stem)
-def test_kernels_compile(source):
+def test_kernels_compile(source, unoptimised):
     """With clusters down to machine code, and without them to PTX."""
     target = targets.kernels(source, ["compute_75", "sm_90"])
     cache.build([target])
@@ -190,7 +197,7 @@ def test_info_says_why():
     assert "keras.ops, since the computation is not on a CUDA GPU" in output
 
 
-def test_build_needs_no_gpu():
+def test_build_needs_no_gpu(unoptimised):
     result = harness.python("-m", "kerasops", "build", "--arch", "sm_90,compute_75")
     assert "compute_75, sm_90" in result.stdout
     for source in targets.kernel_sources():
