@@ -393,6 +393,14 @@ def test_vmap_and_remat():
 
 
 @pytest.mark.backend("tensorflow")
+def test_a_graph_starts_sums_of_over_2_gib():
+    """As for the gradient of a kernel of 2,304 by 256,000."""
+    tf, size = harness.tf, 2**29 + 1
+    last = tf.function(lambda at: primitives.zeros([size], "float32", at)[at], autograph=False)
+    assert last(tf.constant(size - 1)) == 0
+
+
+@pytest.mark.backend("tensorflow")
 @pytest.mark.parametrize("ignore_class", [None, 5])
 def test_rows_whose_number_depends_on_the_data(ignore_class):
     arrays = problem((21,), ignored=0.4)

@@ -26,7 +26,10 @@ class TensorFlowPrimitives(Primitives):
         return tf.shape(tensorflow_xla.padded(tensor) if is_in_xla() else tensor)[0]
 
     def zeros(self, shape: Sequence[Size], dtype: str, like: Tensor) -> Tensor:
-        return tf.zeros(shape, dtype)
+        if tf.executing_eagerly() or is_in_xla():
+            return tf.zeros(shape, dtype)
+        # A graph would fold those into a constant, which it then refuses beyond 2 GiB.
+        return tf.raw_ops.Empty(shape=shape, dtype=dtype, init=True)
 
     def pad(self, tensor: Tensor, extra: Sequence[Size]) -> Tensor:
         return tf.pad(
