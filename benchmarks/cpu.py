@@ -58,6 +58,7 @@ SCALED_JOBS: list[Callable[[int], Job]] = [
     lambda n: temporal_shift.job((8 * n, 128, 28, 28), "float32", FIRST, None),
     lambda n: pooling.corner_job((2, 64 * n, 64, 128), "float32", "top", LAST, None),
     lambda n: pooling.corner_job((2, 128, 64, 64 * n), "float32", "left", FIRST, None),
+    lambda n: pooling.center_job("float32", LAST, (2, 64 * n, 64, 128)),
 ]
 
 

@@ -98,6 +98,8 @@ def _on_jax(function: Any, inputs: Any, varied: Any, upstream: Any, interface: s
     import jax
 
     def step(inputs: Any, upstream: Any) -> list[Any]:
+        if not varied:
+            return [function(**inputs)]
         value, pull_back = jax.vjp(
             lambda *leaves: function(**{**inputs, **dict(zip(varied, leaves, strict=True))}),
             *[inputs[name] for name in varied],

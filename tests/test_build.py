@@ -54,6 +54,7 @@ def as_if_on_a_gpu(monkeypatch):
 def unoptimised(monkeypatch, pytestconfig):
     """Such kernels compile three times as fast. They have their own cache, so that none is run."""
     monkeypatch.setenv("KERASOPS_CACHE", str(pytestconfig.cache.mkdir("unoptimised-kernels")))
+    monkeypatch.delenv("CUDA_HOME", raising=False)  # An older nvcc lacks this flag.
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "--Ofast-compile=max -Xcompiler=-O0")
 
 

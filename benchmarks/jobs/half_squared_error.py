@@ -58,6 +58,10 @@ def masked_job(shape: tuple[int, ...], dtype: str, target: float) -> Job:
         internals.set_keras_mask(predictions, mask)
         return ours(targets, predictions)
 
+    def with_keras(predictions: Any, targets: Any, mask: Any) -> Any:
+        errors = ops.cast(predictions, "float32") - ops.cast(targets, "float32")
+        return ops.sum(ops.where(mask[..., None], errors * errors, 0.0)) / (2 * shape[0])
+
     return Job(
         f"squared-error {dtype} {sized(shape)} mask",
         {"predictions": values, "targets": values, "mask": mask},
@@ -65,6 +69,7 @@ def masked_job(shape: tuple[int, ...], dtype: str, target: float) -> Job:
         3 * values.bytes + mask.bytes,
         target,
         masked,
+        {"keras.ops": with_keras},
     )
 
 

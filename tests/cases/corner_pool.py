@@ -55,6 +55,7 @@ CASES = [
     *[pair_case((2, 3, 4, 5), corner, form) for corner in CORNERS for form in FORMATS],
     *[pair_case(shape, CORNERS[0], FORMATS[0]) for shape in [(2, 0, 3, 2), (1, 1, 1, 1)]],
     pair_case((3, 2, 2, 4), CORNERS[1], FORMATS[0], "bfloat16", everywhere=True),
+    *[pair_case((40, 64, 2, 2), corner, FORMATS[1]) for corner in CORNERS],
     # The last three take two launches. The others are large enough for one, packed or staged.
     *[
         pair_case(shape, corner, form, dtype)

@@ -85,6 +85,7 @@ CASES = [
     *[case(shape, 1, "bfloat16", reverse=not i % 2) for i, shape in enumerate(REGIMES)],
     *[case(shape, 1, "float16") for shape in REGIMES[::4]],
     *[case(shape, 1, dtype, True) for shape in REGIMES[::5] for dtype in WIDE_INTEGERS],
+    case((4500, 2, 1), 1, "int32"),
     *[case((3, 9), -1, dtype) for dtype in [*WIDE_INTEGERS, "int8", "uint8", "bool"]],
     *[case(shape, axis) for shape, axis in [((1,), 0), ((0, 3), 0), ((0, 3), 1), ((4, 1), 1)]],
     case((13,), 0, "float16"),
