@@ -70,11 +70,11 @@ def measure(step: Step) -> tuple[float, int]:
     """The process's CPU time, which other work disturbs least, and the peak above the inputs."""
     wait = step.wait if BACKEND == "jax" else lambda _: None  # The others do not run ahead.
     seconds = seconds_per_call(step.run, wait, calls=3, clock=time.process_time)
-    return seconds, peak_resident_bytes(step.run) if BACKEND == "torch" else step.peak_bytes()
+    return seconds, step.peak_bytes() if BACKEND == "jax" else peak_resident_bytes(step.run)
 
 
 def peak_resident_bytes(run: Callable[[], object]) -> int:
-    """Above those before. torch keeps no count of its memory on the CPU."""
+    """Above those before. torch keeps no count of its memory here, nor TensorFlow on all CPUs."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident_bytes("VmRSS")
