@@ -3,15 +3,16 @@
 KERAS_BACKEND=torch python -m benchmarks.kits
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
 import kerasops
-from benchmarks.interfaces import BACKEND, INTERFACES, Step, make_step
-from benchmarks.jobs import Input, class_ids
+from benchmarks.interfaces import BACKEND, INTERFACES, make_step
+from benchmarks.jobs import Input, class_ids, make_all
+from benchmarks.jobs.margin_ranking import signs
 from benchmarks.timing import seconds_per_call
 
 IMAGES, SIDE, CLASSES, BOXES = 8, 128, 80, 100
@@ -26,8 +27,11 @@ def as_boxes(uniform: Any) -> Any:
     return ops.concatenate([starts, starts + uniform[..., 2:] * SIDE / 2], -1)
 
 
+RANDOM_BOXES = Input((IMAGES, BOXES, 4), draw=as_boxes)
+
+
 def loss_at_corners(loss: keras.Loss, channels: int) -> Feature:
-    inputs = {"boxes": Input((IMAGES, BOXES, 4), draw=as_boxes), "maps": Input((*MAPS, channels))}
+    inputs = {"boxes": RANDOM_BOXES, "maps": Input((*MAPS, channels))}
     return lambda boxes, maps: loss(boxes, maps), inputs, ("maps",)
 
 
@@ -56,10 +60,7 @@ def features() -> dict[str, Feature]:
         "CornerOffset": loss_at_corners(kerasops.losses.CornerOffset(), 4),
         "corner_heatmaps": (
             lambda boxes, labels: kerasops.ops.corner_heatmaps(boxes, labels, CLASSES, SIDE),
-            {
-                "boxes": Input((IMAGES, BOXES, 4), draw=as_boxes),
-                "labels": class_ids((IMAGES, BOXES), CLASSES),
-            },
+            {"boxes": RANDOM_BOXES, "labels": class_ids((IMAGES, BOXES), CLASSES)},
             (),
         ),
         "decode_corners": (
@@ -68,9 +69,7 @@ def features() -> dict[str, Feature]:
             (),
         ),
         "PairwiseAccuracy": update_of(
-            kerasops.metrics.PairwiseAccuracy(),
-            Input((4096,), draw=lambda u: ops.where(u < 0.5, -1.0, 1.0)),
-            Input((4096, 2)),
+            kerasops.metrics.PairwiseAccuracy(), signs(4096), Input((4096, 2))
         ),
         "Perplexity": update_of(
             kerasops.metrics.Perplexity(from_logits=True),
@@ -81,17 +80,14 @@ def features() -> dict[str, Feature]:
     }
 
 
-def steps() -> Iterator[tuple[str, Step]]:
+def main() -> None:
     for name, (function, specs, varied) in features().items():
-        inputs = {key: spec.make(seed) for seed, (key, spec) in enumerate(specs.items())}
+        inputs = make_all(specs)
         for interface in INTERFACES[BACKEND]:
-            yield f"{name:20}{interface:8}", make_step(function, inputs, varied, None, interface)
-
-
-def report(title: str, step: Step) -> None:
-    print(f"{title}{seconds_per_call(step.run, step.wait, calls=5) * 1e6:8.0f} us", flush=True)
+            step = make_step(function, inputs, varied, None, interface)
+            seconds = seconds_per_call(step.run, step.wait, calls=5)
+            print(f"{name:20}{interface:8}{seconds * 1e6:8.0f} us", flush=True)
 
 
 if __name__ == "__main__":
-    for titled in steps():
-        report(*titled)
+    main()

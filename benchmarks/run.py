@@ -56,7 +56,7 @@ def _distance(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
 
 def draw(job: jobs.Job) -> tuple[dict[str, Any], Any]:
     """The inputs and the upstream gradient."""
-    inputs = {name: spec.make(seed) for seed, (name, spec) in enumerate(job.inputs.items())}
+    inputs = jobs.make_all(job.inputs)
     upstream = job.upstream.make(len(inputs)) if job.upstream else None
     if upstream is None and job.varied and job.inputs[job.varied[0]].dtype == "float16":
         upstream = ops.convert_to_tensor(LOSS_SCALE)

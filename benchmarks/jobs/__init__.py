@@ -38,6 +38,10 @@ class Input:
         return VIEWS[self.view](values).copy_(values) if self.view else values
 
 
+def make_all(specs: Mapping[str, Input]) -> dict[str, Any]:
+    return {name: spec.make(seed) for seed, (name, spec) in enumerate(specs.items())}
+
+
 def class_ids(shape: tuple[int, ...], classes: int) -> Input:
     # PyTorch's own losses insist on int64, and TensorFlow keeps int32 on the host.
     dtype = "int32" if keras.backend.backend() == "jax" else "int64"
