@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 
+import kerasops
 from kerasops import layers, losses, metrics
 
 CLASSES = 4
@@ -48,3 +49,17 @@ def with_every_loss():
         metrics=[*[None] * len(outputs), metrics.PairwiseAccuracy()],
     )
     return model
+
+
+def chained_boxes(count):
+    """A detector's maps. Each box that is kept drops the next, so each takes a round."""
+    maps = np.zeros((3, 24, 4), "float32")
+    maps[..., :2] = -200
+    for rank in range(count):
+        maps[0, 2 * rank, [0, 2]] = maps[2, 2 * rank + 10, [1, 3]] = 5 - rank, rank
+    return maps
+
+
+def decoded(maps):
+    found = kerasops.ops.decode_corners(maps[..., :2], maps[..., 2:], max_corners=8, max_boxes=6)
+    return found["boxes"]

@@ -9,7 +9,8 @@ import pytest
 import kerasops
 from kerasops.losses import CornerEmbedding, CornerOffset
 from kerasops.ops import corner_heatmaps, decode_corners
-from tests import harness
+from kerasops.ops.decode_corners import _survivors
+from tests import harness, models
 from tests.cases import floats
 from tests.harness import to_numpy
 
@@ -164,6 +165,23 @@ def test_a_dropped_box_drops_no_other():
     options = {"max_boxes": 3, "data_format": "channels_first"}  # More corners than cells.
     found = decode(options, logits=logits, embeddings=embeddings)
     assert found[0, :, 0].tolist() == [0.5, 4.5, -1]
+
+
+@pytest.mark.backend("torch")
+def test_decoding_compiles_whole_and_once():
+    step = harness.make_step(models.decoded, [], "compile")
+    for boxes, stance in [(1, "default"), (5, "fail_on_recompile")]:
+        with harness.torch.compiler.set_stance(stance):
+            found, _ = step({"maps": harness.tensor(models.chained_boxes(boxes)[None])}, ())
+    assert to_numpy(found)[0, :, 0].tolist() == [0.5, 4.5, 8.5, -1, -1, -1]
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.touches_keras
+def test_suppression_compiles_where_keras_breaks_the_graph():
+    boxes = harness.tensor(np.float32([[[left, 0, left + 10, 2] for left in (0, 2, 4)]]))
+    survivors = harness.torch.compile(_survivors, backend="eager")
+    assert to_numpy(survivors(boxes, 0 * boxes[..., :1], 0.5)).tolist() == [[True, False, True]]
 
 
 def test_functions_take_symbolic_tensors():

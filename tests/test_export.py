@@ -41,6 +41,20 @@ path, x = sys.argv[1], np.load(sys.argv[2] + "/x.npy")
 np.save(sys.argv[2] + "/y.npy", y)"""
 
 
+def run_exported(model, format, x, tmp_path):
+    path = tmp_path / f"model{SUFFIXES.get(format, '')}"
+    options = {}
+    if (harness.BACKEND, format) == ("jax", "tf_saved_model") and harness.ON_KERNELS:
+        # Else Keras exports any model for the GPU alone.
+        options = {"jax2tf_kwargs": {"native_serialization_platforms": ("cpu", "cuda")}}
+    model.export(str(path), format, verbose=False, **options)
+    np.save(tmp_path / "x.npy", x)
+    # PyTorch needs the weights' device to load them, with or without kerasops.
+    devices = {} if format == "torch" else {"CUDA_VISIBLE_DEVICES": ""}
+    harness.python("-c", PROGRAM.format(READERS[format]), path, tmp_path, **devices)
+    return np.load(tmp_path / "y.npy")
+
+
 @pytest.fixture(scope="module")
 def trained():
     model = models.network()
@@ -59,21 +73,22 @@ def test_export(trained, format, tmp_path):
         1 if harness.BACKEND == "torch" and format != "onnx" else 2
     )  # There Keras fixes the batch size at 1.
     expected = trained.predict_on_batch(x)
-    path = tmp_path / f"model{SUFFIXES.get(format, '')}"
-    options = {}
-    if (harness.BACKEND, format) == ("jax", "tf_saved_model") and harness.ON_KERNELS:
-        # Else Keras exports any model for the GPU alone.
-        options = {"jax2tf_kwargs": {"native_serialization_platforms": ("cpu", "cuda")}}
-    trained.export(str(path), format, verbose=False, **options)
-    np.save(tmp_path / "x.npy", x)
-    # PyTorch needs the weights' device to load them, with or without kerasops.
-    devices = {} if format == "torch" else {"CUDA_VISIBLE_DEVICES": ""}
-    harness.python("-c", PROGRAM.format(READERS[format]), path, tmp_path, **devices)
     # A GPU multiplies in tf32.
     tolerance = 5e-3 if harness.ON_KERNELS else 1e-5
-    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, atol=tolerance)
+    np.testing.assert_allclose(run_exported(trained, format, x, tmp_path), expected, atol=tolerance)
     with harness.expect_launches():  # A new size, as XLA would replay the old one's launches.
         trained.predict_on_batch(models.clips(5 + FORMATS[harness.BACKEND].index(format)))
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize("format", ["torch", "onnx"])
+def test_decoding_exports_with_all_its_rounds(format, tmp_path):
+    """The other backends' tracers record a loop by themselves."""
+    maps, x = keras.Input((3, 24, 4)), np.stack([models.chained_boxes(count) for count in (5, 2)])
+    model, images = keras.Model(maps, models.decoded(maps)), 2 if format == "onnx" else 1
+    model(x)
+    expected = [[0.5, 4.5, 8.5, -1, -1, -1], [0.5, -1, -1, -1, -1, -1]]
+    assert run_exported(model, format, x[:images], tmp_path)[..., 0].tolist() == expected[:images]
 
 
 @pytest.mark.backend("torch")

@@ -6,6 +6,7 @@ from keras import ops
 
 from kerasops.backends import backend
 from kerasops.backends.base import Tensor, Tensors
+from kerasops.backends.primitives import primitives
 from kerasops.ops.common import arguments
 from kerasops.ops.common import boxes as box_ops
 from kerasops.ops.common.layout import select
@@ -93,7 +94,7 @@ def decode_corners(
     )
     scores = (score + other_score) / 2
     paired = (label == other_label) & (ops.abs(tag - other_tag) <= max_distance)
-    paired &= (score > min_score) & (other_score > min_score) & ops.all(end > start, -1)
+    paired = paired & (score > min_score) & (other_score > min_score) & ops.all(end > start, -1)
     scores, pairs = _best(ops.reshape(select(paired, scores, 0), (-1, max_corners**2)), max_boxes)
     starts, ends = pairs // max_corners, pairs % max_corners
     boxes = backend.concatenate([_pick(points[:, :, 0], starts), _pick(points[:, :, 1], ends)], -1)
@@ -110,8 +111,11 @@ def decode_corners(
 def _peaks(logits: Tensor, count: int) -> _Corners:
     images, height, width, _, classes = ops.shape(logits)
     maps = ops.reshape(logits, (images, height, width, 2 * classes))
+    # Keras's own padding does not export from torch to ONNX.
+    padded = backend.concatenate([maps[:, :1], maps, maps[:, -1:]], 1)
+    padded = backend.concatenate([padded[:, :, :1], padded, padded[:, :, -1:]], 2)
     # On the logits, since the sigmoid would make plateaus of confident peaks.
-    peaks = maps >= ops.max_pool(maps, 3, 1, "same", "channels_last")
+    peaks = maps >= ops.max_pool(padded, 3, 1, "valid", "channels_last")
     scores = select(peaks, ops.sigmoid(maps), 0)
     by_corner = [
         _best(ops.reshape(half, (images, height * width * classes)), count)
@@ -124,7 +128,7 @@ def _peaks(logits: Tensor, count: int) -> _Corners:
 
 def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each row's highest scores and their indices. It fills up with a score of 0 at index 0."""
-    scores, indices = ops.top_k(ops.pad(scores, [(0, 0), (0, count)]), count)
+    scores, indices = primitives.top_k(primitives.pad(scores, [0, count]), count)
     return scores, select(scores > 0, ops.cast(indices, "int32"), 0)
 
 
@@ -144,14 +148,10 @@ def _survivors(boxes: Tensor, labels: Tensor, max_overlap: float) -> Tensor:
     common, areas = ops.prod(ops.maximum(common, 0), -1), ops.prod(high - low, -1)
     order = ops.arange(0, boxes.shape[1], dtype="int32")
     beats = common > max_overlap * (areas[:, :, None] + areas[:, None] - common)
-    beats &= (labels == ops.swapaxes(labels, 1, 2)) & (order[:, None] < order)
+    beats = beats & (labels == ops.swapaxes(labels, 1, 2)) & (order[:, None] < order)
 
     # Each round settles at least one more box, and usually all within a few.
-    def settle(kept: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-        return ~ops.any(beats & kept[:, :, None], 1), kept
+    def settle(kept: Tensor) -> Tensor:
+        return ~primitives.any(beats & kept[:, :, None], 1)
 
-    def unsettled(kept: Tensor, previous: Tensor) -> Tensor:
-        return ops.any(kept != previous)
-
-    everything = ops.ones_like(labels[..., 0], "bool")
-    return ops.while_loop(unsettled, settle, settle(everything, everything), boxes.shape[1])[0]
+    return primitives.fixed_point(settle, ops.ones_like(labels[..., 0], "bool"), boxes.shape[1])

@@ -58,6 +58,13 @@ class Primitives:
         """All indices must be in range."""
         return ops.take(tensor, indices, axis=0)
 
+    def any(self, flags: Tensor, axis: int) -> Tensor:
+        return ops.any(flags, axis)
+
+    def top_k(self, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's highest values and their indices. At a tie, the lower index comes first."""
+        return ops.top_k(matrix, count)
+
     def row_reader(self, size: Size) -> Callable[[Tensor, Size], Tensor]:
         """From a tensor and a start to `size` rows. Only untraced may they reach past the end."""
         return lambda tensor, start: tensor[start : start + size]
@@ -96,6 +103,18 @@ class Primitives:
         for at in range(start, stop, step):
             state = body(at, state)
         return state
+
+    def fixed_point(self, step: Callable[[Tensor], Tensor], start: Tensor, rounds: int) -> Tensor:
+        """Applies `step` until it changes nothing, which so many rounds must bring about.
+
+        `step` may not call `keras.ops`: torch must trace it whole, and cannot on Keras 3.12.
+        """
+
+        def changed(new: Tensor, old: Tensor) -> Tensor:
+            return ops.any(new != old)
+
+        first = step(start), start
+        return ops.while_loop(changed, lambda new, _: (step(new), new), first, rounds)[0]
 
     def on_cuda(
         self, inputs: Tensors, there: Callable[..., Tensors], elsewhere: Callable[..., Tensors]

@@ -64,6 +64,14 @@ class TorchPrimitives(Primitives):
     def take_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
         return tensor.index_select(0, indices)
 
+    def any(self, flags: Tensor, axis: int) -> Tensor:
+        return flags.any(axis)
+
+    def top_k(self, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        if torch.onnx.is_in_onnx_export():  # Keras's sort does not export. There this is stable.
+            return matrix.topk(count)
+        return super().top_k(matrix, count)
+
     def affine(self, left: Tensor, right: Tensor, bias: Tensor) -> Tensor:
         return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
 
@@ -78,6 +86,19 @@ class TorchPrimitives(Primitives):
 
     def column_sums(self, matrix: Tensor, dtype: str) -> Tensor:
         return matrix.sum(0, dtype=getattr(torch, dtype))
+
+    def fixed_point(self, step: Callable[[Tensor], Tensor], start: Tensor, rounds: int) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.while_loop(
+                lambda new, old: (new != old).any(),
+                lambda new, _: (step(new), new.clone()),  # A result may not be an input.
+                (step(start), start),
+            )[0]
+        if not torch.jit.is_tracing():
+            return super().fixed_point(step, start, rounds)
+        for _ in range(rounds):  # This tracer would record only the rounds that its example takes.
+            start = step(start)
+        return start
 
     def run(self, program: RowProgram, inputs: Tensors) -> Tensors:
         if any([tensor.is_meta for tensor in inputs.values()]):
