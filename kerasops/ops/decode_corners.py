@@ -111,11 +111,8 @@ def decode_corners(
 def _peaks(logits: Tensor, count: int) -> _Corners:
     images, height, width, _, classes = ops.shape(logits)
     maps = ops.reshape(logits, (images, height, width, 2 * classes))
-    # Keras's own padding does not export from torch to ONNX.
-    padded = backend.concatenate([maps[:, :1], maps, maps[:, -1:]], 1)
-    padded = backend.concatenate([padded[:, :, :1], padded, padded[:, :, -1:]], 2)
     # On the logits, since the sigmoid would make plateaus of confident peaks.
-    peaks = maps >= ops.max_pool(padded, 3, 1, "valid", "channels_last")
+    peaks = maps >= primitives.max_of_neighbours(maps)
     scores = select(peaks, ops.sigmoid(maps), 0)
     by_corner = [
         _best(ops.reshape(half, (images, height * width * classes)), count)

@@ -61,6 +61,10 @@ class Primitives:
     def any(self, flags: Tensor, axis: int) -> Tensor:
         return ops.any(flags, axis)
 
+    def max_of_neighbours(self, maps: Tensor) -> Tensor:
+        """The maximum of the 3 by 3 cells around each one of `(N, H, W, C)`."""
+        return ops.max_pool(maps, 3, 1, "same", "channels_last")
+
     def top_k(self, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Each row's highest values and their indices. At a tie, the lower index comes first."""
         return ops.top_k(matrix, count)

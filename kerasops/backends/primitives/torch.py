@@ -67,6 +67,10 @@ class TorchPrimitives(Primitives):
     def any(self, flags: Tensor, axis: int) -> Tensor:
         return flags.any(axis)
 
+    def max_of_neighbours(self, maps: Tensor) -> Tensor:
+        # Keras's padding does not export to ONNX.
+        return torch.nn.functional.max_pool2d(maps.permute(0, 3, 1, 2), 3, 1, 1).permute(0, 2, 3, 1)
+
     def top_k(self, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
         if torch.onnx.is_in_onnx_export():  # Keras's sort does not export. There this is stable.
             return matrix.topk(count)
